@@ -1,0 +1,8 @@
+"""Align an open language model on whatever GPUs you have."""
+
+import os
+
+__version__ = "0.1.0"
+
+# Set before any Hugging Face library is imported, since they read it once.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

@@ -1,0 +1,1 @@
+"""From the files people have to the token ids that the trainer gets."""

@@ -1,0 +1,21 @@
+"""The failures that the command line reports as one message, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """The input is wrong or does not fit. The message names the cause and the cure. Exit status 2."""
+
+
+class RunFailed(Exception):
+    """Training went wrong after it began. The message names the cause and the likely cure. Exit status 1."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `known`, or all of them when none is near."""
+    by_lower = {name.lower(): name for name in sorted(known)}
+    nearest = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.6)
+    if nearest:
+        return f"Did you mean '{by_lower[nearest[0]]}'?"
+    return f"Choose from: {', '.join(by_lower.values())}."

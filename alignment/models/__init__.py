@@ -1,0 +1,1 @@
+"""Loading and saving models, and the forward pass below the trainers."""

@@ -1,0 +1,1 @@
+"""What the experiment is: the schema, and composing it from Hydra groups. Never imports torch."""

@@ -1,0 +1,44 @@
+"""Which keys make the experiment, and its id."""
+
+import dataclasses
+import hashlib
+import json
+from typing import Any
+
+from alignment.recipe.schema import Recipe
+
+# These say where and how a run is carried out or watched. They never change the weights that it ends with.
+_INCIDENTAL = (
+    "hw", "hub", "eval", "report_to", "output_dir", "size", "model.name", "model.shape", "model.trust_remote_code",
+    "train.log_steps", "train.save_steps", "train.save_minutes", "train.keep_checkpoints",
+)  # fmt: skip
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested mappings as dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, dict):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def experiment(recipe: Recipe) -> dict[str, Any]:
+    """The dotted keys that decide what is trained, with their values."""
+    ignored = [*_INCIDENTAL]
+    if not recipe.uses_adapter:
+        ignored.append("lora")
+    if recipe.method != "qlora":
+        ignored.append("quant")
+    return {
+        key: float(value) if type(value) is int else value
+        for key, value in flatten(dataclasses.asdict(recipe)).items()
+        if value is not None and not any(key == name or key.startswith(f"{name}.") for name in ignored)
+    }
+
+
+def experiment_id(recipe: Recipe) -> str:
+    """The same on any hardware, and different for any change to the experiment."""
+    return hashlib.sha256(json.dumps(experiment(recipe), sort_keys=True).encode()).hexdigest()[:12]

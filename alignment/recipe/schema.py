@@ -1,0 +1,120 @@
+"""The typed recipe. The comment beside each key is its documentation: docs/recipe-keys.md is generated from it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from alignment.recipe.data_schema import Data
+from alignment.recipe.hardware_schema import Hardware
+from alignment.recipe.shape import Shape
+
+STAGES = ("sft", "reward", "dpo", "kto")
+METHODS = ("full", "lora", "qlora", "int8")
+ADAPTER_METHODS = ("lora", "qlora", "int8")
+
+
+@dataclass
+class Model:
+    name: str = "custom"  # The chosen file in recipes/model.
+    path: str | None = None  # Starting weights: a Hub id, a folder or an earlier run, adapter or not.
+    revision: str | None = None  # Hub branch, tag or commit.
+    tokenizer: str | None = None  # Where the tokenizer comes from, if not from `path`.
+    template: str | None = None  # A chat format's name or a .jinja file. Default: the tokenizer's own.
+    trust_remote_code: bool = False  # Allow the model's repository to run its own Python.
+    shape: Shape | None = None  # Dimensions for planning. Default: read from config.json.
+
+
+@dataclass
+class Lora:
+    r: int = 16  # Rank.
+    alpha: float = 16  # The update is scaled by alpha / r.
+    dropout: float = 0.0  # Dropout on the adapter's input.
+    targets: list[str] | None = None  # Names of linear layers. Default: all but the output head.
+
+
+@dataclass
+class Quant:
+    type: str = "nf4"  # The 4-bit format of `method=qlora`: nf4 or fp4.
+    double: bool = False  # Quantize the 4-bit scales too.
+
+
+@dataclass
+class Train:
+    global_batch: int = 128  # Rows per optimizer step, on any hardware. A pair is one row.
+    lr: float = 0.0  # Peak learning rate.
+    epochs: float = 1.0  # Passes over the data.
+    max_steps: int | None = None  # Optimizer steps; takes precedence over `epochs`.
+    max_length: int = 1024  # Tokens in prompt plus answer, or in one packed row.
+    max_prompt_length: int | None = None  # Tokens kept of a prompt, counted from its end.
+    packing: bool = False  # SFT: put several conversations in a row. They never see each other.
+    assistant_only: bool = True  # SFT: train on assistant turns only, not on every token.
+    schedule: str = "cosine"  # A transformers `lr_scheduler_type`.
+    warmup_ratio: float = 0.1  # Share of the steps spent warming up.
+    warmup_steps: int | None = None  # Takes precedence over `warmup_ratio`.
+    optimizer: str = "adamw"  # adamw, or a transformers `optim` name such as rmsprop or paged_adamw_32bit.
+    weight_decay: float = 0.0  # Decoupled weight decay.
+    adam_epsilon: float = 1e-8  # Adam's epsilon.
+    max_grad_norm: float = 1.0  # Gradient clipping; 0 turns it off.
+    dropout: bool = False  # Keep the dropout that the model's own config asks for.
+    seed: int = 42  # Decides the held-out prompts, the order of rows and new weights.
+    log_steps: int = 1  # Steps between lines of metrics.jsonl.
+    save_steps: int | None = None  # Steps between checkpoints.
+    save_minutes: float | None = 15  # Minutes between checkpoints.
+    keep_checkpoints: int = 2  # Whole checkpoints kept while training.
+
+
+@dataclass
+class Loss:
+    type: Any = None  # One of the stage's TRL loss types; for DPO also a list of them.
+    weights: list[float] | None = None  # DPO: one weight for each type in the list.
+    beta: float = 0.1  # DPO and KTO: higher stays closer to the starting model.
+    label_smoothing: float = 0.0  # DPO: for the loss types that use it.
+    desirable_weight: float | None = None  # KTO. Default: from the ratio of the classes.
+    undesirable_weight: float | None = None  # KTO. Default: from the ratio of the classes.
+
+
+@dataclass
+class Eval:
+    enabled: bool = True  # Close the run with an evaluation on held-out prompts.
+    samples: int = 3  # Held-out prompts answered before and after training.
+    max_new_tokens: int = 64  # Length limit of those replies.
+
+
+@dataclass
+class Hub:
+    push: str | None = None  # Repository to upload model/ to when the run ends.
+    private: bool = True  # Create that repository as private.
+
+
+@dataclass
+class Recipe:
+    stage: str = "dpo"  # sft, reward, dpo or kto.
+    size: str = ""  # The chosen file in recipes/size.
+    method: str = "auto"  # full, lora, qlora or int8; `auto` takes the first of the first three that fits.
+    model: Model = field(default_factory=Model)
+    lora: Lora = field(default_factory=Lora)
+    quant: Quant = field(default_factory=Quant)
+    data: Data = field(default_factory=Data)
+    train: Train = field(default_factory=Train)
+    loss: Loss = field(default_factory=Loss)
+    eval: Eval = field(default_factory=Eval)
+    hw: Hardware = field(default_factory=Hardware)
+    hub: Hub = field(default_factory=Hub)
+    trl: dict[str, Any] = field(default_factory=dict)  # Any other field of the stage's TRL config.
+    report_to: Any = None  # tensorboard, wandb, or a list of both.
+    smoke: bool = False  # Rehearse for two steps on a tiny random model.
+    output_dir: str | None = None  # Default: runs/STAGE-MODEL-ID.
+
+    @property
+    def uses_adapter(self) -> bool:
+        return self.method in ADAPTER_METHODS
+
+    @property
+    def loss_types(self) -> list[str]:
+        return listed(self.loss.type)
+
+
+def listed(value: Any) -> list[str]:
+    """The values of a key that takes nothing, one name or a list of names."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list) else [value]

@@ -1,0 +1,1 @@
+"""What goes above TRL's trainers: batching, the reference, guards and checkpoints."""

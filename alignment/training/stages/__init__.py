@@ -1,0 +1,1 @@
+"""One module per stage, each a thin subclass of a TRL trainer."""
