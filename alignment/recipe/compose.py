@@ -1,0 +1,161 @@
+"""Layers the groups and the user's values into one checked Recipe.
+
+From weakest to strongest: stage, size, method, data, model, hardware, the user's recipe file, the command line.
+A group's file may hold `stages: {STAGE or all: ...}`, and `full:` and `adapter:` blocks, which apply when they match.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from alignment.errors import UserError, suggest
+from alignment.recipe import overrides
+from alignment.recipe.checks import check_recipe
+from alignment.recipe.groups import GROUPS, Groups
+from alignment.recipe.origin import resolve_origin
+from alignment.recipe.schema import ADAPTER_METHODS, STAGES, Recipe
+from alignment.recipe.shape import shape_from_config
+from alignment.recipe.typed import merged, nested, to_recipe
+
+Layer = dict[str, Any]
+DEFAULT_MODEL = "demo"
+# Facts about one particular model or data set, which must not carry over to another path.
+_TIED_TO_PATH = {"model": ("shape", "revision", "tokenizer"), "data": ("revision",)}
+
+
+@dataclass
+class Request:
+    """What the user asked for. It composes once for each method that the planner considers."""
+
+    stage: str
+    overrides: list[str] = field(default_factory=list)
+    config_dirs: tuple[str, ...] = ()
+    recipe_file: str | None = None
+
+    def compose(self, method: str | None = None) -> Recipe:
+        groups = Groups(self.config_dirs)
+        chosen, user = _split_choices(self._user_layers(groups))
+        if chosen.get("stage", self.stage) != self.stage:
+            raise UserError(f"The recipe is for stage {chosen['stage']}. Run `alignment {chosen['stage']}` with it.")
+        method = method or chosen.get("method", "auto")
+
+        def expand(layer: Layer) -> Layer:
+            return _expand(layer, self.stage, "adapter" if method in ADAPTER_METHODS else "full")
+
+        stage = expand(groups.load("stage", self.stage))
+        model = expand(_model_layer(groups, chosen.get("model"), _sets_path(user, "model")))
+        model_size, model_data, stage_data = model.pop("size", None), _pop_choice(model), _pop_choice(stage)
+        data = chosen.get("data") or (None if _sets_path(user, "data") else model_data or stage_data)
+        values = merged(
+            expand(groups.load("method", method)),
+            expand(groups.load("data", data)) if data else {},
+            model,
+            _hardware_layer(groups, chosen.get("hw", "auto")),
+        )
+        for layer in user:
+            values = _apply(values, expand(layer))
+        values = merged(values, {"stage": self.stage, "method": method})
+
+        # The size's defaults depend on the model, and the model may be known only by its path.
+        recipe = to_recipe(merged(stage, values))
+        shape = recipe.model.shape or shape_from_config(_origin_config(recipe))
+        size = chosen.get("size") or (model_size if recipe.model.shape else None) or _size_of(groups, shape.parameters)
+        size_layer = expand(groups.load("size", size))
+        size_layer.pop("max_parameters", None)
+        recipe = to_recipe(merged(stage, size_layer, values, {"size": size}))
+        recipe.model.shape = shape
+        if shape.max_positions and "max_length" not in merged(*user).get("train", {}):
+            recipe.train.max_length = min(recipe.train.max_length, shape.max_positions)
+        check_recipe(recipe)
+        return recipe
+
+    def _user_layers(self, groups: Groups) -> list[Layer]:
+        layers = []
+        if self.recipe_file:
+            file = Path(self.recipe_file).expanduser()
+            layers += groups.read_recipe(file if file.is_file() else groups.find(file.stem) or file)
+        typed = overrides.parse(self.overrides)
+        # Hydra's `+experiment=NAME`: a recipe file in a group of the user's own.
+        for group in [key for key in typed if key not in GROUPS and groups.choices(key)]:
+            name = typed.pop(group)
+            found = groups.find(f"{group}/{name}")
+            if found is None:
+                raise UserError(f"There is no {group}={name}. {suggest(str(name), groups.choices(group))}")
+            layers += groups.read_recipe(found)
+        return [*layers, typed]
+
+
+def _split_choices(layers: list[Layer]) -> tuple[dict[str, str], list[Layer]]:
+    """Separate `group: choice` from values. A choice replaces what earlier layers said about its group."""
+    chosen: dict[str, str] = {}
+    values: list[Layer] = []
+    for layer in layers:
+        layer = {str(key).strip().lower(): value for key, value in layer.items()}
+        for group in GROUPS:
+            if group in layer and not isinstance(layer[group], dict):
+                chosen[group] = str(layer.pop(group)).strip()
+                for earlier in values:
+                    earlier.pop(group, None)
+        values.append(nested(layer))
+    return chosen, values
+
+
+def _expand(layer: Layer, stage: str, tuning: str) -> Layer:
+    layer = dict(layer)
+    stages = layer.pop("stages", None) or {}
+    for name in stages:
+        if name not in (*STAGES, "all"):
+            raise UserError(f"There is no stage '{name}' under `stages`. {suggest(str(name), [*STAGES, 'all'])}")
+    tunings = {name: layer.pop(name, None) for name in ("full", "adapter")}
+    blocks = [stages.get("all"), stages.get(stage), tunings[tuning]]
+    return merged(layer, *(_expand(block, stage, tuning) for block in blocks if block))
+
+
+def _sets_path(layers: list[Layer], group: str) -> bool:
+    return any(layer.get(group, {}).get("path") for layer in layers)
+
+
+def _pop_choice(layer: Layer) -> str | None:
+    return layer.pop("data") if isinstance(layer.get("data"), str) else None
+
+
+def _model_layer(groups: Groups, choice: str | None, has_path: bool) -> Layer:
+    if choice is None and has_path:
+        return {}
+    layer = groups.load("model", choice or DEFAULT_MODEL)
+    model = layer.setdefault("model", {})
+    model["name"] = choice or DEFAULT_MODEL
+    layer.update({key: model.pop(key) for key in ("size", "stages", "full", "adapter") if key in model})
+    return layer
+
+
+def _hardware_layer(groups: Groups, choice: str) -> Layer:
+    layer = groups.load("hw", choice)
+    if strays := sorted(set(layer) - {"hw"}):
+        raise UserError(f"hw/{choice}.yaml sets '{strays[0]}', but hardware may not change the recipe. Remove it there.")
+    return merged(layer, {"hw": {"name": choice}})
+
+
+def _apply(values: Layer, layer: Layer) -> Layer:
+    for group, keys in _TIED_TO_PATH.items():
+        path = layer.get(group, {}).get("path")
+        if not isinstance(path, str):
+            continue
+        layer[group]["path"] = path = str(Path(path).expanduser()) if path.startswith("~") else path
+        if path == values.get(group, {}).get("path"):
+            continue
+        # The template travels with the weights: an earlier run's own beats the one in the model's file.
+        travels = group == "model" and any(Path(path, name).is_file() for name in ("run.json", "chain.json"))
+        values = merged(values, {group: dict.fromkeys((*keys, "template") if travels else keys)})
+    return merged(values, layer)
+
+
+def _origin_config(recipe: Recipe) -> dict[str, Any]:
+    if not recipe.model.path:
+        raise UserError(f"model={recipe.model.name} names no weights. Add model.path=ID_OR_DIR.")
+    return resolve_origin(recipe.model.path, recipe.model.revision).config
+
+
+def _size_of(groups: Groups, parameters: int) -> str:
+    limits = {name: groups.load("size", name).get("max_parameters", 0) for name in groups.choices("size")}
+    return min((name for name in limits if parameters <= limits[name]), key=limits.__getitem__)

@@ -1,0 +1,100 @@
+"""Finding and reading the YAML files of the Hydra groups, and a user's own recipe files."""
+
+import copy
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from alignment.errors import UserError, suggest
+from alignment.paths import shipped
+
+GROUPS = ("stage", "size", "model", "method", "data", "hw")
+_LARGEST_FILE = 1 << 20
+
+
+class Groups:
+    """The shipped groups, with the user's folders in front: a user's file beats a shipped one of the same name."""
+
+    def __init__(self, config_dirs: tuple[str, ...] = ()) -> None:
+        self.folders = (*(Path(folder).expanduser().resolve() for folder in config_dirs), shipped("recipes"))
+        for folder in self.folders:
+            if not folder.is_dir():
+                raise UserError(f"There is no folder '{folder}'. Give --config-dir the folder that holds hw/, model/, ...")
+
+    def choices(self, group: str) -> list[str]:
+        return sorted({file.stem for folder in self.folders for file in (folder / group).glob("*.yaml")})
+
+    def find(self, name: str) -> Path | None:
+        return next((file for folder in self.folders if (file := folder / f"{name}.yaml").is_file()), None)
+
+    def load(self, group: str, choice: Any) -> dict[str, Any]:
+        """The recipe keys that one choice sets, with its `defaults` list and `@package` line applied by Hydra."""
+        file = self.find(f"{group}/{choice}")
+        if file is None:
+            raise UserError(f"There is no {group}={choice}. {suggest(str(choice), self.choices(group))}")
+        return copy.deepcopy(_compose(file, file.stat().st_mtime_ns, f"{group}/{choice}", self.folders))
+
+    def read_recipe(self, file: Path, including: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
+        """A user's recipe as layers, first to last. Entries of its `defaults` list become choices or layers."""
+        if file in including:
+            raise UserError(f"{file} includes itself. Remove it from the defaults list.")
+        values = _read_yaml(file)
+        layers: list[dict[str, Any]] = []
+        for entry in values.pop("defaults", None) or []:
+            if isinstance(entry, dict):
+                layers.append({re.sub(r"^(override\s+)?/?", "", group): choice for group, choice in entry.items()})
+            elif entry != "_self_":
+                included = self.find(str(entry)) or file.with_name(f"{entry}.yaml")
+                layers += self.read_recipe(included, (*including, file))
+        return [*layers, values]
+
+
+@functools.cache
+def _compose(file: Path, modified: int, name: str, folders: tuple[Path, ...]) -> dict[str, Any]:
+    values = _read_yaml(file)
+    head = file.read_bytes()[:4096]
+    if "defaults" not in values:
+        # Starting Hydra costs a tenth of a second a file, and only a defaults list needs it.
+        return values if re.search(rb"#\s*@package\s+_global_", head) else {name.split("/")[0]: values}
+    search = ",".join("'file://{}'".format(str(folder).replace("'", "\\'")) for folder in folders)
+    try:
+        with initialize_config_dir(str(file.parents[name.count("/")]), version_base=None):
+            composed = compose(name, [f"hydra.searchpath=[{search}]"])
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+        raise UserError(f"Cannot compose {file}: {str(error).splitlines()[0]}") from None
+    return {str(key): value for key, value in _plain(composed).items()}
+
+
+def _plain(config: Any) -> Any:
+    return OmegaConf.to_container(config, resolve=False)
+
+
+def _read_yaml(file: Path) -> dict[str, Any]:
+    try:
+        if file.stat().st_size > _LARGEST_FILE:
+            raise UserError(f"{file} is over 1 MiB, the limit for a recipe. Is it a data file? Those go in data.path.")
+        raw = file.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read the recipe {file}: {error.strerror}.") from None
+    try:
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = raw.decode("cp1252", errors="replace")
+    try:
+        if not isinstance(yaml.safe_load(text) or {}, dict):
+            raise UserError(f"{file} must hold `key: value` lines, such as `train: {{lr: 1e-6}}`.")
+        return _plain(OmegaConf.create(text))
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f", line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or "it is not text"
+        raise UserError(f"{file}{where} is not valid YAML: {problem}. Indent with spaces; give each key once.") from None
+    except OmegaConfBaseException as error:
+        raise UserError(f"Cannot read {file}: {str(error).splitlines()[0]}") from None

@@ -1,0 +1,61 @@
+"""Command-line overrides, in Hydra's grammar."""
+
+import itertools
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+
+from alignment.errors import UserError
+
+# Paths and names arrive as typed, although Hydra's grammar would want quotes around `=`, `,`, `(` or `~`.
+_TEXT_KEYS = {"output_dir", "model.path", "model.tokenizer", "model.template", "model.revision", "data.path"}
+_TEXT_KEYS |= {"data.revision", "data.split", "data.eval_split"}
+
+
+def parse(overrides: list[str]) -> dict[str, Any]:
+    """Dotted key to value. `+key` and `++key` mean `key`, and `~key` sets it to null."""
+    values: dict[str, Any] = {}
+    for text in overrides:
+        key, equals, typed = text.partition("=")
+        key = key.lstrip("+")
+        if equals and key in _TEXT_KEYS and typed != "null" and not typed.startswith(("'", '"', "[")):
+            values[key] = typed
+            continue
+        override = _parse(text)
+        if override.is_sweep_override():
+            raise UserError(f"'{text}' lists several values. Add --multirun to run each, or write a list as [a,b].")
+        values[override.key_or_group] = None if override.is_delete() else override.value()
+    return values
+
+
+def sweep(overrides: list[str]) -> list[list[str]]:
+    """One list of overrides for each combination of the swept values."""
+    axes = []
+    for text in overrides:
+        key = text.partition("=")[0]
+        try:
+            override = _parse(text)
+        except UserError:
+            if key.lstrip("+") not in _TEXT_KEYS:
+                raise
+            axes.append([text])
+            continue
+        if not override.is_sweep_override():
+            axes.append([text])
+        elif override.is_discrete_sweep():
+            axes.append([f"{key}={value}" for value in override.sweep_string_iterator()])
+        else:
+            raise UserError(f"'{text}' is not a finite set. Sweep over a,b,c or range(start,stop,step).")
+    return [list(combination) for combination in itertools.product(*axes)]
+
+
+def _parse(text: str) -> Override:
+    try:
+        return OverridesParser.create().parse_overrides([text])[0]
+    except HydraException:
+        raise UserError(
+            f"Cannot read '{text}'. Write an override as key=value, and put a value with unusual characters in "
+            "quotes that reach the command: \"key='the value'\"."
+        ) from None

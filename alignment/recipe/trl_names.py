@@ -1,0 +1,103 @@
+"""The names that the pinned TRL and transformers accept, kept here so that checking a recipe imports neither.
+
+tests/recipe/test_trl_names.py holds every list against the installed packages.
+"""
+
+LOSS_TYPES = {
+    "sft": ["nll", "dft"],
+    "reward": ["pairwise"],
+    "dpo": [
+        "sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot",
+        "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft", "udpo",
+    ],
+    "kto": ["kto", "apo_zero_unpaired"],
+}  # fmt: skip
+
+SCHEDULES = [
+    "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt",
+    "cosine_with_min_lr", "cosine_warmup_with_min_lr", "warmup_stable_decay",
+]  # fmt: skip
+
+# Beside our own `adamw`, which is torch's fused one.
+OPTIMIZERS = [
+    "adamw_torch", "adamw_torch_fused", "adafactor", "sgd", "adagrad", "rmsprop", "adamw_8bit", "adamw_bnb_8bit",
+    "paged_adamw_32bit", "paged_adamw_8bit", "lion_32bit", "lion_8bit", "paged_lion_32bit", "paged_lion_8bit",
+]  # fmt: skip
+
+_FREE_EVERYWHERE = [
+    "adam_beta1", "adam_beta2", "optim_args", "lr_scheduler_kwargs", "tf32", "neftune_noise_alpha", "full_determinism",
+    "torch_empty_cache_steps", "activation_offloading", "activation_checkpointing_kwargs", "pad_to_multiple_of",
+    "logging_first_step", "log_level", "log_level_replica", "log_on_each_node", "disable_tqdm", "run_name", "project",
+    "include_num_input_tokens_seen", "skip_memory_metrics", "debug", "ddp_timeout", "ddp_bucket_cap_mb",
+    "ddp_find_unused_parameters", "torch_compile", "torch_compile_backend", "torch_compile_mode",
+    "dataloader_num_workers", "dataloader_pin_memory", "dataloader_prefetch_factor",
+]  # fmt: skip
+
+# What `trl.NAME=value` may set.
+FREE_FIELDS = {
+    "sft": [*_FREE_EVERYWHERE, "router_aux_loss_coef", "label_smoothing_factor"],
+    "reward": [*_FREE_EVERYWHERE, "center_rewards_coefficient"],
+    "dpo": [
+        *_FREE_EVERYWHERE, "router_aux_loss_coef", "ld_alpha", "f_divergence_type", "f_alpha_divergence_coef",
+        "use_weighting", "discopop_tau",
+    ],
+    "kto": [*_FREE_EVERYWHERE, "router_aux_loss_coef"],
+}  # fmt: skip
+
+_OWNERS = {
+    "set output_dir": "output_dir",
+    "set train.global_batch, or pin hw.micro_batch": (
+        "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps auto_find_batch_size"
+    ),
+    "set train.epochs or train.max_steps": "num_train_epochs max_steps",
+    "set train.lr": "learning_rate",
+    "set train.schedule": "lr_scheduler_type",
+    "set train.warmup_ratio or train.warmup_steps": "warmup_steps",
+    "set train.optimizer": "optim optim_target_modules",
+    "set train.weight_decay": "weight_decay",
+    "set train.adam_epsilon": "adam_epsilon",
+    "set train.max_grad_norm": "max_grad_norm",
+    "set train.seed": "seed data_seed",
+    "set train.dropout": "disable_dropout",
+    "set train.max_length or train.max_prompt_length": "max_length truncation_mode",
+    "set train.packing": "packing packing_strategy eval_packing",
+    "set train.assistant_only": "assistant_only_loss completion_only_loss",
+    "set train.log_steps": "logging_steps logging_strategy logging_nan_inf_filter",
+    "set train.save_steps, train.save_minutes or train.keep_checkpoints": (
+        "save_steps save_strategy save_total_limit save_only_model save_on_each_node enable_jit_checkpoint"
+    ),
+    "running the same command again resumes": (
+        "resume_from_checkpoint ignore_data_skip restore_callback_states_from_checkpoint"
+    ),
+    "set the key of the same meaning under `loss`": (
+        "beta loss_type loss_weights label_smoothing desirable_weight undesirable_weight"
+    ),
+    "set hw.precision": "bf16 fp16 bf16_full_eval fp16_full_eval",
+    "set hw.checkpointing": "activation_checkpointing gradient_checkpointing gradient_checkpointing_kwargs",
+    "set hw.share_prefixes": "padding_free use_liger_kernel liger_kernel_config use_cache",
+    "choose with hw and hw.sharding": (
+        "use_cpu fsdp fsdp_config deepspeed accelerator_config parallelism_config local_rank ddp_backend "
+        "ddp_broadcast_buffers ddp_static_graph average_tokens_across_devices"
+    ),
+    "set report_to": "report_to trackio_space_id trackio_bucket_id trackio_static_space_id",
+    "set hub.push, and give the token by `hf auth login` or HF_TOKEN": (
+        "push_to_hub hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision"
+    ),
+    "set the keys under `model`": "model_init_kwargs trust_remote_code chat_template_path eos_token pad_token",
+    "rows are prepared by the keys under `data` and ordered by train.seed": (
+        "dataset_text_field dataset_kwargs dataset_num_proc shuffle_dataset train_sampling_strategy length_column_name "
+        "remove_unused_columns label_names dataloader_drop_last dataloader_in_order dataloader_persistent_workers "
+        "dataloader_multiprocessing_context"
+    ),
+    "the reference is always the starting model, scored once before the first step": (
+        "precompute_ref_log_probs precompute_ref_batch_size sync_ref_model ref_model_mixup_alpha ref_model_sync_steps"
+    ),
+    "a run is evaluated when it ends; set the keys under `eval`": (
+        "eval_strategy eval_steps eval_delay prediction_loss_only eval_on_start eval_do_concat_batches "
+        "eval_use_gather_object eval_accumulation_steps batch_eval_metrics load_best_model_at_end "
+        "metric_for_best_model greater_is_better do_train do_eval do_predict"
+    ),
+}
+
+# Fields that the recipe or the plan owns, each with what to do instead.
+OWNED_FIELDS = {name: cure for cure, names in _OWNERS.items() for name in names.split()}

@@ -1,0 +1,99 @@
+"""Between plain nested values and the typed Recipe, with messages that name the key."""
+
+import dataclasses
+import functools
+import typing
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from alignment.errors import UserError, suggest
+from alignment.recipe.schema import Recipe
+
+
+def merged(*layers: dict[str, Any]) -> dict[str, Any]:
+    """Later layers win. Mappings merge key by key; anything else is replaced."""
+    result: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            earlier = result.get(key)
+            if isinstance(value, dict):
+                value = merged(earlier if isinstance(earlier, dict) else {}, value)
+            result[key] = value
+    return result
+
+
+def nested(values: dict[str, Any]) -> dict[str, Any]:
+    """Dotted keys as nested mappings."""
+    layers = []
+    for key, value in values.items():
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        layers.append(value)
+    return merged(*layers)
+
+
+@functools.cache
+def _fields(section: type) -> dict[str, type | None]:
+    """Each key of a dataclass, with the dataclass that it holds, if it holds one."""
+    fields: dict[str, type | None] = {}
+    for name, hint in typing.get_type_hints(section).items():
+        options = [hint, *typing.get_args(hint)] if typing.get_origin(hint) not in (list, dict) else []
+        fields[name] = next((kind for kind in options if isinstance(kind, type) and dataclasses.is_dataclass(kind)), None)
+    return fields
+
+
+def all_keys(section: type = Recipe, prefix: str = "") -> list[str]:
+    keys = []
+    for name, inner in _fields(section).items():
+        keys += [f"{prefix}{name}", *(all_keys(inner, f"{prefix}{name}.") if inner else [])]
+    return keys
+
+
+def _check_keys(values: dict[str, Any], section: type, prefix: str) -> None:
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        if name not in _fields(section):
+            while isinstance(value, dict) and value and not prefix:
+                name, value = next(iter(value.items()))
+                key += f".{name}"
+            same_ending = [known for known in all_keys() if known.rpartition(".")[2] == name]
+            hint = f"Did you mean '{same_ending[0]}'?" if len(same_ending) == 1 else suggest(key, all_keys())
+            raise UserError(f"There is no key '{key}'. {hint if hint.startswith('Did') else 'See docs/recipe-keys.md.'}")
+        inner = _fields(section)[name]
+        if inner and isinstance(value, dict):
+            _check_keys(value, inner, f"{key}.")
+        elif inner and value is not None:
+            raise UserError(f"'{key}' holds keys, not one value. Set one of them, such as {all_keys(inner, key + '.')[0]}.")
+
+
+@functools.cache
+def _schema() -> Any:
+    return OmegaConf.structured(Recipe)
+
+
+def to_recipe(values: dict[str, Any]) -> Recipe:
+    _check_keys(values, Recipe, "")
+    try:
+        return typing.cast(Recipe, OmegaConf.to_object(OmegaConf.merge(_schema(), values)))
+    except OmegaConfBaseException as error:
+        reason = str(error).splitlines()[0]
+        if "ListConfig" in reason or "list" in reason.lower():
+            reason += ". Write a list as [a,b], and one value without brackets"
+        raise UserError(f"{error.full_key or 'A key'} has the wrong kind of value: {reason}.") from None
+
+
+def to_yaml(recipe: Recipe) -> str:
+    """The whole recipe, in a form that `--recipe` reads back unchanged."""
+    return OmegaConf.to_yaml(_escaped(dataclasses.asdict(recipe)))
+
+
+def from_yaml(text: str) -> Recipe:
+    return to_recipe(typing.cast(dict[str, Any], OmegaConf.to_container(OmegaConf.create(text))))
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _escaped(inner) for key, inner in value.items()}
+    return value.replace("${", "\\${") if isinstance(value, str) else value

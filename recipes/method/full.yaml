@@ -1,0 +1,3 @@
+# @package _global_
+# Every weight trains.
+method: full

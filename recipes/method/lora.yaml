@@ -1,0 +1,3 @@
+# @package _global_
+# Low-rank adapters train on frozen weights.
+method: lora

@@ -1,0 +1,19 @@
+# The default: SmolLM2-135M-Instruct on the bundled pairs, with settings of ours for a few hundred short rows on a CPU.
+defaults: [smollm2_135m, _self_]
+stages:
+  all:
+    data: demo
+    train: {global_batch: 8, max_length: 512}
+  sft:
+    model: {path: HuggingFaceTB/SmolLM2-135M-Instruct, template: null}
+    data: demo
+    train: {epochs: 1, max_length: 512, packing: false}
+    full: {train: {lr: 5.0e-5}}
+  dpo:
+    train: {epochs: 1, max_prompt_length: null}
+    loss: {beta: 0.1}
+    full: {train: {lr: 1.0e-5}}
+    adapter: {train: {lr: 2.0e-4}}
+  kto:
+    full: {train: {lr: 1.0e-5}}
+    adapter: {train: {lr: 2.0e-4}}

@@ -1,0 +1,16 @@
+# @package _global_
+# 1B to 4B parameters. The full DPO rate is SmolLM2's (huggingface/alignment-handbook @ae3f44f); the rest are ours.
+max_parameters: 4.0e+9
+stages:
+  sft:
+    full: {train: {lr: 2.0e-5}}
+    adapter: {train: {lr: 2.0e-4}}
+  reward:
+    full: {train: {lr: 5.0e-6}}
+    adapter: {train: {lr: 5.0e-5}}
+  dpo:
+    full: {train: {lr: 1.0e-6}}
+    adapter: {train: {lr: 1.0e-5}}
+  kto:
+    full: {train: {lr: 1.0e-6}}
+    adapter: {train: {lr: 1.0e-5}}

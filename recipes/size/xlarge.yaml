@@ -1,0 +1,16 @@
+# @package _global_
+# Over 20B parameters. The full SFT and DPO rates are Tulu 3 70B's (allenai/open-instruct @3dd7a07da); the rest are ours.
+max_parameters: .inf
+stages:
+  sft:
+    full: {train: {lr: 2.0e-6}}
+    adapter: {train: {lr: 1.0e-4}}
+  reward:
+    full: {train: {lr: 1.0e-6}}
+    adapter: {train: {lr: 1.0e-5}}
+  dpo:
+    full: {train: {lr: 2.0e-7}}
+    adapter: {train: {lr: 2.0e-6}}
+  kto:
+    full: {train: {lr: 2.0e-7}}
+    adapter: {train: {lr: 2.0e-6}}

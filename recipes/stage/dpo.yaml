@@ -1,0 +1,4 @@
+# @package _global_
+# Direct preference optimization on pairs.
+data: ultrafeedback
+loss: {type: sigmoid}
