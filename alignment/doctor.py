@@ -1,0 +1,191 @@
+"""`alignment doctor`: what this machine can run, and the cure for what it cannot."""
+
+import importlib.metadata
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+
+from alignment.planning import hardware, host
+
+_PROBE_TIMEOUT_SECONDS = 180
+# Of the pinned torch's builds, only this one has kernels for the V100.
+_OLD_CARD_BUILD = "the CUDA 12.6 build"
+_REINSTALL = "delete .venv and run `make install`, which picks a torch build for the cards it finds"
+
+# Each runs in a process of its own, because a binary built for another torch can crash the one that imports it.
+_PROBES = {
+    "bitsandbytes": """
+import torch, bitsandbytes.functional as F
+weight = torch.randn(64, 64, device="cuda" if torch.cuda.is_available() else "cpu")
+assert (F.dequantize_4bit(*F.quantize_4bit(weight, quant_type="nf4")) - weight).abs().mean() < 0.2, "wrong values"
+""",
+    "flash_attn": """
+import torch, flash_attn
+rows = torch.randn(1, 8, 2, 64, device="cuda", dtype=torch.float16)
+assert flash_attn.flash_attn_func(rows, rows, rows, causal=True).isfinite().all(), "wrong values"
+""",
+    "deepspeed": "import deepspeed",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: str  # ok, note (works without it) or problem.
+    subject: str
+    text: str
+    cure: str = ""
+
+
+@dataclass(frozen=True)
+class TorchBuild:
+    version: str
+    cuda: str | None
+    architectures: tuple[str, ...]  # Such as sm_80 and compute_90.
+    starts_cuda: bool
+
+
+def report() -> tuple[str, bool]:
+    """The findings as text, and whether none of them is a problem."""
+    cards = host.visible_cards()
+    findings = [
+        Finding("ok", "host", f"Python {sys.version.split()[0]}, {host.cores()} cores, {host.ram_gib():.1f} GiB RAM"),
+        *check_cards(cards),
+        check_torch(torch_build(), cards),
+        check_bitsandbytes(),
+        check_flash_attn(cards),
+        check_deepspeed(),
+    ]
+    lines = []
+    for finding in findings:
+        lines.append(f"{finding.status:<8}{finding.subject:<14}{finding.text}")
+        if finding.cure:
+            lines.append(f"{'':<22}Cure: {finding.cure}.")
+    return "\n".join(lines), all(finding.status != "problem" for finding in findings)
+
+
+def check_cards(cards: list[host.Card]) -> list[Finding]:
+    if cards:
+        return [Finding("ok", "driver", cards[0].driver), *map(_describe, cards)]
+    if host.installed_cards():
+        text = f"CUDA_VISIBLE_DEVICES='{os.environ.get('CUDA_VISIBLE_DEVICES')}' hides every card; runs use the CPU"
+        return [Finding("note", "cards", text, "unset CUDA_VISIBLE_DEVICES")]
+    if shutil.which("nvidia-smi"):
+        cure = "run nvidia-smi for its message; a driver update needs a reboot, a container `--gpus all`"
+        return [Finding("problem", "driver", "nvidia-smi is installed but reports no card", cure)]
+    cure = "if there is an NVIDIA card, install its driver"
+    return [Finding("note", "cards", "none, and no driver; runs use the CPU", cure)]
+
+
+def _describe(card: host.Card) -> Finding:
+    features = {
+        "bf16": hardware.BF16_CAPABILITY,
+        "flash-attn": hardware.FLASH_CAPABILITY,
+        "8-bit": hardware.INT8_CAPABILITY,
+        "4-bit": hardware.FOUR_BIT_CAPABILITY,
+    }
+    lacks = [name for name, needed in features.items() if card.compute_capability < needed]
+    known = hardware.listed_as(card)
+    text = f"{card.name}, {card.memory_gib:.1f} GiB, compute capability {card.compute_capability}"
+    text += f", hw={known.name}" if known else ""
+    return Finding("ok", f"card {card.index}", text + (f"; no {', '.join(lacks)}" if lacks else ""))
+
+
+def torch_build() -> TorchBuild | None:
+    try:
+        import torch
+    except (ImportError, OSError):
+        return None
+    return TorchBuild(
+        torch.__version__, torch.version.cuda, tuple(torch.cuda.get_arch_list()), torch.cuda.is_available()
+    )
+
+
+def has_kernels(architectures: tuple[str, ...], capability: float) -> bool:
+    """A binary serves later minor versions of its own generation; PTX (`compute_`) serves every later card."""
+    card = round(capability * 10)
+    for name in architectures:
+        kind, _, number = name.partition("_")
+        built = int(number.rstrip("af"))
+        if number.endswith("a"):  # Built for exactly one card.
+            if built == card:
+                return True
+        elif built <= card and (kind == "compute" or built // 10 == card // 10):
+            return True
+    return False
+
+
+def check_torch(build: TorchBuild | None, cards: list[host.Card]) -> Finding:
+    if build is None:
+        return Finding("problem", "torch", "cannot be imported", _REINSTALL)
+    name = f"{build.version}, " + (f"built for CUDA {build.cuda}" if build.cuda else "built for CPU only")
+    if not cards:
+        return Finding("ok", "torch", name)
+    if not build.cuda:
+        return Finding("problem", "torch", f"{name}, so it cannot use the cards", _REINSTALL)
+    if not build.starts_cuda:
+        cure = f"update the driver to one that supports CUDA {build.cuda}, or install a torch built for an older CUDA"
+        return Finding("problem", "torch", f"{name}, cannot start CUDA with driver {cards[0].driver}", cure)
+    unserved = [card for card in cards if not has_kernels(build.architectures, card.compute_capability)]
+    if unserved:
+        old = unserved[0].compute_capability < hardware.INT8_CAPABILITY
+        cure = f"install {_OLD_CARD_BUILD if old else 'a build for a newer CUDA'} of this torch, or {_REINSTALL}"
+        text = f"{name}, has no kernels for {unserved[0].name} (only {' '.join(build.architectures)})"
+        return Finding("problem", "torch", text, cure)
+    return Finding("ok", "torch", f"{name}, with kernels for every card")
+
+
+def probe(package: str) -> str | None:
+    """Use the package once. Returns how that failed, or None."""
+    command = [sys.executable, "-c", _PROBES[package]]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_TIMEOUT_SECONDS, check=False)
+    except subprocess.TimeoutExpired:
+        return f"no answer in {_PROBE_TIMEOUT_SECONDS} s"
+    if done.returncode == 0:
+        return None
+    return (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "of unknown version"
+
+
+def check_bitsandbytes() -> Finding:
+    if not host.is_installed("bitsandbytes"):
+        return Finding("problem", "bitsandbytes", "not installed; qlora and int8 need it", "run `make install`")
+    if failure := probe("bitsandbytes"):
+        cure = "`python -m bitsandbytes` names the missing library; method=lora and method=full work without it"
+        return Finding("problem", "bitsandbytes", f"{_version('bitsandbytes')} fails: {failure}", cure)
+    return Finding("ok", "bitsandbytes", f"{_version('bitsandbytes')} quantizes to 4 bits and back")
+
+
+def check_flash_attn(cards: list[host.Card]) -> Finding:
+    if not cards or any(card.compute_capability < hardware.FLASH_CAPABILITY for card in cards):
+        text = f"needs cards of compute capability {hardware.FLASH_CAPABILITY}; attention uses sdpa"
+        return Finding("note", "flash-attn", text)
+    if not host.is_installed("flash_attn"):
+        return Finding("note", "flash-attn", "not installed; attention uses sdpa", "run `make install-flash-attn`")
+    if failure := probe("flash_attn"):
+        cure = "uninstall it and run `make install-flash-attn` to build it for this torch, or set hw.attention=sdpa"
+        return Finding("problem", "flash-attn", f"{_version('flash_attn')} fails: {failure}", cure)
+    return Finding("ok", "flash-attn", f"{_version('flash_attn')} runs")
+
+
+def check_deepspeed() -> Finding:
+    if not host.is_installed("deepspeed"):
+        text = "not installed; no zero2, zero3 or offload, while ddp and fsdp work"
+        return Finding("note", "deepspeed", text, "pip install 'alignment-recipes[deepspeed]'")
+    if failure := probe("deepspeed"):
+        cure = "set CUDA_HOME to a CUDA toolkit, or uninstall deepspeed so that plans use fsdp"
+        return Finding("problem", "deepspeed", f"{_version('deepspeed')} fails: {failure}", cure)
+    missing = [] if shutil.which(os.environ.get("CXX", "c++")) else ["a C++ compiler (g++)"]
+    missing += [] if shutil.which("ninja") or host.is_installed("ninja") else ["ninja"]
+    if missing:
+        text = f"{_version('deepspeed')} imports, but cannot compile the optimizer that offload uses"
+        return Finding("note", "deepspeed", text, f"install {' and '.join(missing)}")
+    return Finding("ok", "deepspeed", f"{_version('deepspeed')} imports, and has a compiler for offload")

@@ -1,0 +1,63 @@
+"""What a plan costs besides device memory: host RAM, disk and time."""
+
+import math
+
+from alignment.planning.hardware import PROCESS_GIB, Machine
+from alignment.planning.host import GIB
+from alignment.planning.memory import Estimate, base_bytes
+from alignment.planning.step import Step
+from alignment.recipe.schema import Recipe
+
+# The share of the arithmetic peak that a step is assumed to reach. Round figures, not measurements.
+_UTILIZATION = {"cuda": 0.35, "cpu": 0.7}
+_FP32_SHARE_OF_PEAK = 1 / 8  # Without tensor cores.
+_SLOWDOWN = {"qlora": 1.3, "int8": 2.0}
+_OFFLOAD_SLOWDOWN = 2.0
+
+
+def host_ram_gib(step: Step, estimate: Estimate, machine: Machine) -> float:
+    """The most that one node needs at a time. Weight files are mapped rather than copied, and are not counted."""
+    processes = machine.devices * PROCESS_GIB
+    if machine.is_cpu:
+        return processes + machine.devices * (estimate.peak + estimate.offloaded) / GIB
+    # One rank gathers what is saved. FSDP shards a model that is first put together on the host.
+    staged = max(step.trainable * 4, base_bytes(step) if step.sharding == "fsdp" else 0)
+    return processes + (machine.devices * estimate.offloaded + staged) / GIB
+
+
+def checkpoint_gib(step: Step) -> float:
+    """Trained weights in fp32 and their optimizer state. DeepSpeed adds its working copy and a plain one."""
+    copies = 2 * step.compute if step.sharding.startswith("zero") else 0
+    return step.trainable * (4 + step.optimizer_state + copies) / GIB
+
+
+def disk_gib(recipe: Recipe, step: Step) -> float:
+    """An old checkpoint is deleted only once the new one is whole, hence one more than are kept."""
+    return (recipe.train.keep_checkpoints + 1) * checkpoint_gib(step) + step.trainable * 4 / GIB
+
+
+def steps(recipe: Recipe, rows: int | None) -> int | None:
+    if recipe.train.max_steps:
+        return recipe.train.max_steps
+    rows = rows or getattr(recipe.data, "rows", None)
+    return math.ceil(recipe.train.epochs * math.ceil(rows / recipe.train.global_batch)) if rows else None
+
+
+def step_seconds(recipe: Recipe, step: Step, passes: int, machine: Machine) -> float | None:
+    """Arithmetic over an assumed rate, for rows of full length. Communication is not counted."""
+    if machine.tflops is None:
+        return None
+    shape = step.shape
+    multiplied = shape.layers * step.layer_parameters + (0 if step.head == "score" else step.head_parameters)
+    attention = shape.layers * shape.heads * shape.head_dim * step.length
+    forward = 2 * (multiplied + attention) * step.tokens * passes
+    # In forward passes: the backward pass costs one for inputs and one more for weights that train.
+    work = 2 + (not step.rank) + step.checkpointing + (recipe.stage == "kto")
+    reference_passes = {"dpo": 1, "kto": 2}.get(recipe.stage, 0) / max(1.0, recipe.train.epochs)
+    rate = machine.tflops * 1e12 * _UTILIZATION[machine.device]
+    if machine.is_cpu:
+        rate /= machine.devices
+    elif step.compute == 4:
+        rate *= _FP32_SHARE_OF_PEAK
+    slowdown = _SLOWDOWN.get(recipe.method, 1.0) * (_OFFLOAD_SLOWDOWN if step.offload else 1.0)
+    return forward * (work + reference_passes) * slowdown / rate

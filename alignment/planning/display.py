@@ -1,0 +1,97 @@
+"""A plan in words."""
+
+from alignment.planning.plan import Plan
+from alignment.recipe.schema import Recipe
+
+
+def plan_summary(recipe: Recipe, plan: Plan) -> str:
+    """The few lines printed before training."""
+    lines = [
+        f"Plan: {_title(recipe, plan)}",
+        f"  {_batch(plan)}",
+        f"  {_execution(plan)}",
+        f"  predicted peak {plan.peak_gib:.1f} GiB of {plan.capacity_gib:.1f} {_per(plan)}",
+    ]
+    lines += [f"Deviation: {line}" for line in plan.deviations]
+    return "\n".join(lines + [f"Note: {line}" for line in plan.notes])
+
+
+def plan_text(recipe: Recipe, plan: Plan) -> str:
+    """All of it, for `alignment plan`. A refusal is left to the caller, which reports it as an error."""
+    verdict = "fits" if plan.fits else "does not fit; this is the leanest plan"
+    overview = {
+        "experiment": plan.experiment_id,
+        "trains": f"{plan.trainable_parameters:,} parameters, on up to {recipe.train.max_length} tokens a sequence",
+        "batch": _batch(plan),
+        "execution": _execution(plan),
+        "host RAM": f"{plan.host_ram_gib:.1f} GiB a node",
+        "disk": f"{plan.checkpoint_gib:.2f} GiB a checkpoint, {plan.disk_gib:.2f} GiB at most, besides downloads",
+        "steps": f"{plan.steps:,}" if plan.steps else "known once the data is read",
+        "time": _time(plan),
+    }
+    memory = {name: f"{size:7.2f}" for name, size in plan.memory_gib.items()}
+    if recipe.stage in ("dpo", "kto"):
+        memory["reference"] += "  scored before step 1; no second model is held"
+    memory["peak"] = f"{plan.peak_gib:7.2f}"
+    memory["usable"] = (
+        f"{plan.budget_gib:7.2f}  of {plan.capacity_gib:.2f}, after the runtime and a {recipe.hw.margin:.0%} margin"
+    )
+    sections = [
+        [f"{_title(recipe, plan)}: {verdict}", *_rows(overview)],
+        [f"Memory {_per(plan)} in GiB, at its peak in the {plan.peak_moment}", *_rows(memory)],
+        ["Deviations", *(f"  {line}" for line in plan.deviations or ["none"])],
+    ]
+    if plan.reasons:
+        sections.append(["Why not", *_rows(plan.reasons)])
+    if plan.notes:
+        sections.append(["Notes", *(f"  {line}" for line in plan.notes)])
+    return "\n\n".join("\n".join(section) for section in sections)
+
+
+def _rows(values: dict[str, str]) -> list[str]:
+    width = max(map(len, values))
+    return [f"  {name:<{width}}  {value}" for name, value in values.items()]
+
+
+def _title(recipe: Recipe, plan: Plan) -> str:
+    model = recipe.model.path if recipe.model.name == "custom" else recipe.model.name
+    where = "cpu" if plan.device == "cpu" and plan.devices == 1 else f"{plan.devices} x {plan.card}"
+    nodes = f"{plan.nodes} nodes of " if plan.nodes > 1 else ""
+    return f"{recipe.stage} of {model}, method={plan.method}, on {nodes}{where}"
+
+
+def _per(plan: Plan) -> str:
+    return "per rank" if plan.device == "cpu" else "per card"
+
+
+def _batch(plan: Plan) -> str:
+    exact = plan.micro_batch * plan.accumulation * plan.world_size == plan.global_batch
+    return (
+        f"global batch {plan.global_batch} {'=' if exact else 'within'} micro-batch {plan.micro_batch} "
+        f"x accumulation {plan.accumulation} x devices {plan.world_size}"
+    )
+
+
+def _execution(plan: Plan) -> str:
+    parts = [
+        f"sharding {plan.sharding}" + (" with offload" if plan.offload else ""),
+        plan.precision,
+        plan.attention,
+        f"checkpointing {'on' if plan.checkpointing else 'off'}",
+        "shared prefixes" if plan.share_prefixes else "padded rows",
+    ]
+    return ", ".join(parts)
+
+
+def _time(plan: Plan) -> str:
+    if plan.step_seconds is None:
+        return "no estimate without the card's speed; set hw.tflops"
+    total = f", {_duration(plan.total_seconds)} in all" if plan.total_seconds else ""
+    return f"{_duration(plan.step_seconds)} a step{total} (a rough estimate, if every row is of full length)"
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s" if seconds >= 2 else f"{seconds:.1f} s"

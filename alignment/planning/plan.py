@@ -1,0 +1,55 @@
+"""The plan: how one recipe is carried out on one set of devices. It is stored in the run directory as plan.json."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Plan:
+    fits: bool
+    method: str
+    global_batch: int
+    micro_batch: int  # Rows per pass on each device. A pair is one row.
+    accumulation: int  # Passes per optimizer step.
+    devices: int  # Per node.
+    nodes: int
+    sharding: str
+    offload: bool
+    checkpointing: bool
+    precision: str
+    attention: str
+    share_prefixes: bool
+    device: str  # cpu or cuda.
+    peak_gib: float  # Predicted peak of allocated tensors on one device.
+    host_ram_gib: float  # Per node.
+    checkpoint_gib: float  # One checkpoint on disk.
+    deviations: list[str]
+    experiment_id: str
+
+    card: str = ""
+    capacity_gib: float = 0.0  # One device's total memory; on CPU, one rank's share of the RAM.
+    budget_gib: float = 0.0  # What is left of it after the runtime and the margin. A plan fits when its peak is within.
+    memory_gib: dict[str, float] = field(default_factory=dict)  # The terms of `peak_gib`.
+    peak_moment: str = ""  # Where in the step the peak falls.
+    trainable_parameters: int = 0
+    disk_gib: float = 0.0  # The kept checkpoints, one being written, and the final model.
+    steps: int | None = None  # None until the number of rows is known.
+    step_seconds: float | None = None  # A rough estimate for rows of full length.
+    total_seconds: float | None = None
+    reasons: dict[str, str] = field(default_factory=dict)  # Why each other method and strategy lost.
+    notes: list[str] = field(default_factory=list)  # Worth knowing, and no change to the experiment.
+    refusal: str = ""  # Why nothing fits, and the nearest things that do.
+
+    @property
+    def world_size(self) -> int:
+        return self.devices * self.nodes
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Plan":
+        """Keys that are not part of a plan are ignored, so that a run may store its measurements beside them."""
+        names = {each.name for each in dataclasses.fields(cls)}
+        return cls(**{key: value for key, value in values.items() if key in names})

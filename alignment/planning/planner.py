@@ -1,0 +1,157 @@
+"""Recipe and hardware in, plan out."""
+
+import dataclasses
+from collections.abc import Callable
+
+from alignment.errors import UserError
+from alignment.planning import costs, hardware, refusal, settings
+from alignment.planning.hardware import Machine
+from alignment.planning.host import GIB
+from alignment.planning.plan import Plan
+from alignment.planning.search import Outcome, Trial, checkpointing_options, search, weigh
+from alignment.planning.settings import Strategy
+from alignment.planning.workload import Choice, accumulation
+from alignment.recipe.identity import experiment_id
+from alignment.recipe.schema import Recipe
+
+AUTO_METHODS = ("full", "lora", "qlora")
+_LOSSES_ACROSS_ROWS = ("aot", "aot_unpaired", "sft")
+_METHOD_NAMES = {"lora": "LoRA", "qlora": "QLoRA (LoRA on 4-bit weights)"}
+
+
+def choose(compose: Callable[[str | None], Recipe], rows: int | None = None) -> tuple[Recipe, Plan]:
+    """The recipe with its method resolved, and the preferred plan that fits.
+
+    `compose(None)` is the user's recipe and `compose(method)` the same with that method's own settings.
+    When nothing fits, the plan is the leanest there is, with `fits` false and a `refusal`.
+    """
+    asked = compose(None)
+    machine = hardware.resolve(asked.hw)
+    if asked.method == "auto":
+        recipe, outcome, lost = _first_method_that_fits(compose, machine)
+    elif obstacle := settings.method_obstacle(asked.method, machine):
+        raise UserError(obstacle)
+    else:
+        recipe, outcome, lost = asked, search(asked, machine), {}
+    plan = _plan(recipe, machine, outcome.best, costs.steps(recipe, rows))
+    plan.reasons = lost | outcome.reasons
+    if asked.method == "auto" and recipe.method != "full":
+        plan.deviations.insert(
+            0,
+            f"method: {_METHOD_NAMES[recipe.method]} in place of full tuning, which does not fit; "
+            f"rank {recipe.lora.r}, learning rate {recipe.train.lr:g}",
+        )
+    if not plan.fits:
+        plan.refusal = refusal.explain(recipe, machine, outcome.best, compose)
+    return recipe, plan
+
+
+def _first_method_that_fits(
+    compose: Callable[[str | None], Recipe], machine: Machine
+) -> tuple[Recipe, Outcome, dict[str, str]]:
+    *earlier, last = (method for method in AUTO_METHODS if not settings.method_obstacle(method, machine))
+    lost = {}
+    for method in earlier:
+        recipe = compose(method)
+        outcome = search(recipe, machine, offload=False)
+        if outcome.best.fits:
+            return recipe, outcome, lost
+        lost[f"method={method}"] = f"at its leanest ({outcome.best.choice.strategy}) {outcome.best.shortfall}"
+    # With no method left to fall back on, offload is better than a refusal.
+    recipe = compose(last)
+    return recipe, search(recipe, machine), lost
+
+
+def smaller(recipe: Recipe, plan: Plan) -> Plan | None:
+    """The next leaner plan after a real out-of-memory error, or None. Method, global batch and pins are kept."""
+    machine = hardware.resolve(dataclasses.replace(recipe.hw, devices=plan.devices, nodes=plan.nodes))
+    failed = weigh(recipe, machine, Choice(Strategy(plan.sharding, plan.offload), plan.checkpointing, plan.micro_batch))
+    for choice in _leaner_choices(recipe, machine, failed.choice):
+        trial = weigh(recipe, machine, choice)
+        if trial.fits and trial.peak_gib < failed.peak_gib:
+            leaner = _plan(recipe, machine, trial, plan.steps)
+            kept = [line for line in plan.deviations if line.startswith("method")]
+            leaner.deviations = kept + leaner.deviations
+            leaner.reasons = {name: why for name, why in plan.reasons.items() if name.startswith("method")}
+            leaner.notes.append(f"A plan with a predicted peak of {plan.peak_gib:.1f} GiB ran out of memory.")
+            return leaner
+    return None
+
+
+def _leaner_choices(recipe: Recipe, machine: Machine, failed: Choice) -> list[Choice]:
+    """Halve the micro-batch, then recompute, then shard further: each gives up more speed than the one before."""
+    leanest = checkpointing_options(recipe)[-1]
+    choices = []
+    if not recipe.hw.micro_batch and failed.micro_batch > 1:
+        choices.append(dataclasses.replace(failed, micro_batch=failed.micro_batch // 2))
+    choices.append(dataclasses.replace(failed, checkpointing=leanest))
+    usable, _ = settings.strategies(recipe, machine)
+    later = settings.STRATEGIES[settings.STRATEGIES.index(failed.strategy) + 1 :]
+    size = failed.micro_batch if recipe.hw.micro_batch else 1
+    return choices + [Choice(strategy, leanest, size) for strategy in later if strategy in usable]
+
+
+def _plan(recipe: Recipe, machine: Machine, trial: Trial, steps: int | None) -> Plan:
+    choice, step = trial.choice, trial.step
+    passes = accumulation(recipe, machine, choice.micro_batch)
+    seconds = costs.step_seconds(recipe, step, passes, machine)
+    return Plan(
+        fits=trial.fits,
+        method=recipe.method,
+        global_batch=recipe.train.global_batch,
+        micro_batch=choice.micro_batch,
+        accumulation=passes,
+        devices=machine.devices,
+        nodes=machine.nodes,
+        sharding=choice.strategy.sharding,
+        offload=choice.strategy.offload,
+        checkpointing=choice.checkpointing,
+        precision=settings.precision(recipe, machine),
+        attention=settings.attention(recipe, machine),
+        share_prefixes=settings.shares_prefixes(recipe),
+        device=machine.device,
+        peak_gib=round(trial.peak_gib, 3),
+        host_ram_gib=round(trial.host_ram_gib, 3),
+        checkpoint_gib=round(costs.checkpoint_gib(step), 6),
+        deviations=_deviations(recipe, machine, choice),
+        experiment_id=experiment_id(recipe),
+        card=machine.card,
+        capacity_gib=round(machine.capacity_gib, 3),
+        budget_gib=round(machine.budget_gib, 3),
+        memory_gib={name: round(size / GIB, 3) for name, size in trial.estimate.terms.items()},
+        peak_moment=trial.estimate.moment,
+        trainable_parameters=step.trainable,
+        disk_gib=round(costs.disk_gib(recipe, step), 3),
+        steps=steps,
+        step_seconds=seconds and round(seconds, 3),
+        total_seconds=round(seconds * steps) if seconds and steps else None,
+        notes=_notes(recipe, machine),
+    )
+
+
+def _deviations(recipe: Recipe, machine: Machine, choice: Choice) -> list[str]:
+    deviations = []
+    if settings.precision(recipe, machine) == "fp16":
+        cause = "as hw.precision asks" if machine.reaches(hardware.BF16_CAPABILITY) else f"which {machine.card} lacks"
+        deviations.append(f"precision: fp16 with a loss scaler in place of bf16, {cause}")
+    across = [name for name in recipe.loss_types if name in _LOSSES_ACROSS_ROWS]
+    if recipe.stage == "dpo" and across and choice.micro_batch < recipe.train.global_batch:
+        deviations.append(
+            f"micro-batch: loss type {' and '.join(across)} looks across the rows of one pass, here "
+            f"{choice.micro_batch} of the step's {recipe.train.global_batch}; pin hw.micro_batch to repeat the result"
+        )
+    return deviations
+
+
+def _notes(recipe: Recipe, machine: Machine) -> list[str]:
+    assert recipe.model.shape is not None
+    notes = []
+    if recipe.hw.share_prefixes and not settings.shares_prefixes(recipe):
+        notes.append(
+            f"The {recipe.model.shape.family} architecture takes the plain padded path. "
+            "Its activations are estimated as a Llama's of the same dimensions."
+        )
+    if recipe.train.global_batch < machine.world_size:
+        idle = machine.world_size - recipe.train.global_batch
+        notes.append(f"The global batch leaves {idle} of the {machine.world_size} devices without a row.")
+    return notes

@@ -1,0 +1,106 @@
+"""The best way to carry out a recipe whose method is settled."""
+
+from dataclasses import dataclass
+
+from alignment.planning import costs, settings
+from alignment.planning.hardware import Machine
+from alignment.planning.host import GIB
+from alignment.planning.memory import Estimate, estimate
+from alignment.planning.settings import Strategy
+from alignment.planning.step import Step
+from alignment.planning.workload import Choice, accumulation, build_step, sequences_per_row
+from alignment.recipe.schema import Recipe
+
+# More tokens in a pass than this bring no speed, only risk. A card is kept busy by the size of the matrices,
+# tokens x hidden size, so a narrow model takes more tokens: 16,384 at the width of a 7B model.
+_CPU_TOKENS = 2048
+_GPU_ELEMENTS = 2**26
+_GPU_TOKENS = 65536
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One choice, weighed."""
+
+    choice: Choice
+    step: Step
+    estimate: Estimate
+    peak_gib: float
+    host_ram_gib: float
+    shortfall: str | None  # What there is too little of.
+
+    @property
+    def fits(self) -> bool:
+        return self.shortfall is None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    best: Trial  # When nothing fits, the leanest that was tried.
+    reasons: dict[str, str]
+
+
+def weigh(recipe: Recipe, machine: Machine, choice: Choice) -> Trial:
+    step = build_step(recipe, machine, choice)
+    memory = estimate(step)
+    peak, ram = memory.peak / GIB, costs.host_ram_gib(step, memory, machine)
+    shortfall = None
+    if peak > machine.budget_gib:
+        each = "a rank" if machine.is_cpu else "a card"
+        shortfall = f"needs {peak:.1f} GiB {each}, and {machine.budget_gib:.1f} can be used"
+    elif machine.host_ram_gib is not None and ram > machine.host_ram_gib:
+        shortfall = f"needs {ram:.1f} GiB of host RAM, and there is {machine.host_ram_gib:.1f}"
+    return Trial(choice, step, memory, peak, ram, shortfall)
+
+
+def micro_batches(recipe: Recipe, machine: Machine) -> list[int]:
+    """The sizes worth trying, largest first: for each number of passes, the smallest size that holds the step."""
+    assert recipe.model.shape is not None
+    share = -(-recipe.train.global_batch // machine.world_size)
+    if recipe.hw.micro_batch:
+        return [min(recipe.hw.micro_batch, share)]
+    tokens = _CPU_TOKENS if machine.is_cpu else min(_GPU_TOKENS, _GPU_ELEMENTS // recipe.model.shape.hidden_size)
+    most = min(share, max(1, tokens // (recipe.train.max_length * sequences_per_row(recipe))))
+    return sorted({-(-share // accumulation(recipe, machine, size)) for size in range(1, most + 1)}, reverse=True)
+
+
+def checkpointing_options(recipe: Recipe) -> tuple[bool, ...]:
+    return (False, True) if recipe.hw.checkpointing is None else (recipe.hw.checkpointing,)
+
+
+def best_under(recipe: Recipe, machine: Machine, strategy: Strategy) -> Trial:
+    """Recomputation only where no micro-batch fits without it; then the largest micro-batch that fits."""
+    failed = []
+    for checkpointing in checkpointing_options(recipe):
+        for size in micro_batches(recipe, machine):
+            trial = weigh(recipe, machine, Choice(strategy, checkpointing, size))
+            if trial.fits:
+                return trial
+            failed.append(trial)
+    return min(reversed(failed), key=lambda trial: trial.peak_gib)
+
+
+def search(recipe: Recipe, machine: Machine, offload: bool = True) -> Outcome:
+    """`offload=False` leaves out the offloading strategies, unless they are pinned."""
+    usable, passed_over = settings.strategies(recipe, machine)
+    tried = [s for s in usable if offload or recipe.hw.offload or not s.offload]
+    trials = [best_under(recipe, machine, strategy) for strategy in tried]
+    best = next((trial for trial in trials if trial.fits), None) or min(trials, key=lambda trial: trial.peak_gib)
+    reasons = {str(trial.choice.strategy): _why_lost(trial, best) for trial in trials if trial is not best}
+    reasons |= passed_over
+    return Outcome(best, {str(s): reasons[str(s)] for s in settings.STRATEGIES if str(s) in reasons})
+
+
+def _why_lost(trial: Trial, best: Trial) -> str:
+    if trial.shortfall:
+        return trial.shortfall
+    strategy, winner = trial.choice.strategy, best.choice.strategy
+    if strategy.offload and not winner.offload:
+        cost = "moves state between card and host at every step"
+    elif strategy.sharding == "zero2":
+        cost = "exchanges gradients at every pass, not once a step"
+    elif winner.sharding == "zero3":
+        cost = "communicates no less than zero3, which comes first"
+    else:
+        cost = "gathers the weights at every pass"
+    return f"fits in {trial.peak_gib:.1f} GiB, but {cost}"

@@ -1,0 +1,129 @@
+"""What follows from the card alone: compute dtype, attention kernel, and which methods and strategies can run."""
+
+from dataclasses import dataclass
+
+from alignment.errors import UserError
+from alignment.planning import hardware, host
+from alignment.planning.hardware import Machine
+from alignment.recipe.schema import Recipe
+
+SHARED_PREFIX_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "opt", "gpt2")
+_FLASH_MAX_HEAD_DIM = 256
+_DEEPSPEED_CURE = "deepspeed is not installed (pip install 'alignment-recipes[deepspeed]')"
+
+
+@dataclass(frozen=True)
+class Strategy:
+    sharding: str
+    offload: bool = False
+
+    def __str__(self) -> str:
+        return self.sharding + ("+offload" if self.offload else "")
+
+
+# The order of preference: least communication first.
+STRATEGIES = (
+    Strategy("none"),
+    Strategy("ddp"),
+    Strategy("zero2"),
+    Strategy("zero3"),
+    Strategy("fsdp"),
+    Strategy("zero2", offload=True),
+    Strategy("zero3", offload=True),
+)
+
+
+def _card(machine: Machine) -> str:
+    return f"{machine.card} (compute capability {machine.compute_capability})"
+
+
+def precision(recipe: Recipe, machine: Machine) -> str:
+    pinned = recipe.hw.precision
+    if machine.is_cpu:
+        if pinned == "fp16":
+            raise UserError("hw.precision=fp16 needs a GPU: on CPU nothing scales the loss. Use fp32 or bf16.")
+        return pinned or "fp32"
+    has_bf16 = machine.reaches(hardware.BF16_CAPABILITY)
+    if pinned == "bf16" and not has_bf16:
+        raise UserError(
+            f"hw.precision=bf16 needs compute capability {hardware.BF16_CAPABILITY}, which {_card(machine)} lacks. "
+            "Leave hw.precision out to get fp16 with a loss scaler, or use fp32."
+        )
+    return pinned or ("bf16" if has_bf16 else "fp16")
+
+
+def attention(recipe: Recipe, machine: Machine) -> str:
+    obstacle = flash_obstacle(recipe, machine)
+    if recipe.hw.attention == "flash_attention_2" and obstacle:
+        raise UserError(f"hw.attention=flash_attention_2 cannot run: {obstacle}. Leave hw.attention out to get sdpa.")
+    return recipe.hw.attention or ("sdpa" if obstacle else "flash_attention_2")
+
+
+def flash_obstacle(recipe: Recipe, machine: Machine) -> str | None:
+    assert recipe.model.shape is not None
+    if machine.is_cpu:
+        return "it needs a GPU"
+    if not machine.reaches(hardware.FLASH_CAPABILITY):
+        return f"{_card(machine)} is below compute capability {hardware.FLASH_CAPABILITY}"
+    if precision(recipe, machine) == "fp32":
+        return "it has no fp32 kernels"
+    if recipe.model.shape.head_dim > _FLASH_MAX_HEAD_DIM:
+        return f"it takes heads of up to {_FLASH_MAX_HEAD_DIM} dimensions"
+    if not host.is_installed("flash_attn"):
+        return "flash-attn is not installed (make install-flash-attn)"
+    return None
+
+
+def shares_prefixes(recipe: Recipe) -> bool:
+    assert recipe.model.shape is not None
+    return recipe.hw.share_prefixes and recipe.model.shape.family in SHARED_PREFIX_FAMILIES
+
+
+def method_obstacle(method: str, machine: Machine) -> str | None:
+    """Why this card cannot run the method at any size, and what to use."""
+    needs = {
+        "int8": (hardware.INT8_CAPABILITY, "method=qlora, whose 4-bit weights are smaller too"),
+        "qlora": (hardware.FOUR_BIT_CAPABILITY, "method=lora"),
+    }
+    if machine.is_cpu or method not in needs or machine.reaches(needs[method][0]):
+        return None
+    capability, instead = needs[method]
+    return f"method={method} needs compute capability {capability}, which {_card(machine)} lacks. Use {instead}."
+
+
+def strategy_obstacle(strategy: Strategy, recipe: Recipe, machine: Machine) -> str | None:
+    """Why the strategy cannot run here at any size."""
+    if strategy.sharding == "none" and machine.world_size > 1:
+        return f"it uses one device, and there are {machine.world_size}"
+    if strategy.sharding in ("zero3", "fsdp") and recipe.method == "int8":
+        return "8-bit weights cannot be sharded, as those of method=qlora can"
+    if strategy.sharding.startswith("zero") and not host.is_installed("deepspeed"):
+        return _DEEPSPEED_CURE
+    return None
+
+
+def strategies(recipe: Recipe, machine: Machine) -> tuple[list[Strategy], dict[str, str]]:
+    """The strategies to try, best first, and why the others are passed over. Both are subject to the pins."""
+    hw = recipe.hw
+    allowed = [s for s in STRATEGIES if hw.sharding in (None, s.sharding) and hw.offload in (None, s.offload)]
+    if not allowed:
+        raise UserError(
+            f"hw.offload=true does not go with hw.sharding={hw.sharding}. Use zero2 or zero3, or leave hw.sharding out."
+        )
+    usable, passed_over = [], {}
+    for strategy in allowed:
+        if strategy.offload and hw.offload is None and machine.is_cpu:
+            continue
+        if machine.world_size == 1 and not strategy.offload and strategy.sharding not in ("none", hw.sharding):
+            continue
+        if obstacle := strategy_obstacle(strategy, recipe, machine):
+            passed_over[str(strategy)] = obstacle
+        else:
+            usable.append(strategy)
+    if not usable:
+        pin = f"hw.sharding={hw.sharding}" if hw.sharding else "hw.offload=true"
+        raise UserError(
+            f"{pin} cannot run: {next(iter(passed_over.values()))}. Leave it out to let the planner choose."
+        )
+    passed_over.pop("none", None)
+    return usable, passed_over

@@ -1,0 +1,82 @@
+"""From a recipe and one way of carrying it out, to the step whose memory is estimated."""
+
+from dataclasses import dataclass
+
+from alignment.planning import settings
+from alignment.planning.hardware import Machine
+from alignment.planning.settings import Strategy
+from alignment.planning.step import Step, layer_linears
+from alignment.recipe.schema import Recipe
+
+# What other architectures call the layers that `layer_linears` lists.
+_ALIASES = {
+    "out_proj": ("o_proj",),
+    "fc1": ("up_proj",),
+    "fc2": ("down_proj",),
+    "c_attn": ("q_proj", "k_proj", "v_proj"),
+    "c_fc": ("up_proj",),
+    "c_proj": ("o_proj", "down_proj"),
+}
+
+
+@dataclass(frozen=True)
+class Choice:
+    strategy: Strategy
+    checkpointing: bool
+    micro_batch: int
+
+
+def sequences_per_row(recipe: Recipe) -> int:
+    return 2 if recipe.stage in ("dpo", "reward") else 1
+
+
+def accumulation(recipe: Recipe, machine: Machine, micro_batch: int) -> int:
+    return -(-recipe.train.global_batch // (micro_batch * machine.world_size))
+
+
+def optimizer_state(name: str) -> float:
+    """Bytes of state per trained parameter. A name that is not known is taken to cost what Adam does."""
+    if name == "sgd":
+        return 0
+    moments = 1 if any(word in name for word in ("rmsprop", "lion", "adagrad", "adafactor")) else 2
+    if "ademamix" in name:
+        moments = 3
+    return moments * (1 if "8bit" in name else 4)
+
+
+def _targets(recipe: Recipe) -> tuple[str, ...] | None:
+    assert recipe.model.shape is not None
+    if recipe.lora.targets is None:
+        return None
+    names = [target.rsplit(".", 1)[-1] for target in recipe.lora.targets]
+    targets = tuple(each for name in names for each in _ALIASES.get(name, (name,)))
+    # A name that is not known might stand for any layer, so all are counted.
+    return targets if set(targets) <= {each.name for each in layer_linears(recipe.model.shape)} else None
+
+
+def build_step(recipe: Recipe, machine: Machine, choice: Choice) -> Step:
+    """The worst case: every sequence of a pass is as long as allowed, and none shares a token with another."""
+    assert recipe.model.shape is not None
+    compute = 4 if settings.precision(recipe, machine) == "fp32" else 2
+    deepspeed = choice.strategy.sharding.startswith("zero")
+    quantization = {"int8": "int8", "qlora": "4bit_double" if recipe.quant.double else "4bit"}.get(recipe.method)
+    return Step(
+        shape=recipe.model.shape,
+        sequences=choice.micro_batch * sequences_per_row(recipe),
+        length=recipe.train.max_length,
+        compute=compute,
+        weight=compute if recipe.uses_adapter or deepspeed else 4,
+        quantization=quantization,
+        rank=recipe.lora.r if recipe.uses_adapter else 0,
+        targets=_targets(recipe),
+        adapter=compute if deepspeed else 4,
+        adapter_dropout=recipe.lora.dropout > 0,
+        optimizer_state=optimizer_state(recipe.train.optimizer),
+        accumulates=accumulation(recipe, machine, choice.micro_batch) > 1,
+        checkpointing=choice.checkpointing,
+        head="score" if recipe.stage == "reward" else "chunked",
+        sharding=choice.strategy.sharding,
+        world_size=machine.world_size,
+        offload=choice.strategy.offload,
+        device=machine.device,
+    )

@@ -1,0 +1,2 @@
+# The visible cards, as nvidia-smi reports them; the processor when there is none.
+device: null
