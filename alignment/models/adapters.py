@@ -1,0 +1,201 @@
+"""A LoRA adapter as plain tensors: read from a PEFT folder, frozen under a new one, joined with it, written back.
+
+Two LoRA updates add up to one whose rank is the sum of theirs. So a chain of any length is stored exactly as a single
+PEFT adapter on the original base, which any PEFT loader applies whole.
+"""
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft import LoraConfig
+from peft.utils.other import get_pattern_key
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from alignment.errors import UserError
+from alignment.hub import fetch
+from alignment.models.sharded import editing, full_shape
+
+WEIGHTS_FILE = "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+_ROWS = ".token_adapter.trainable_tokens_delta"
+_HEADS = ("score", "lm_head")
+_UNSUPPORTED = ("use_dora", "lora_bias", "target_parameters", "layer_replication", "alora_invocation_tokens")
+
+
+@dataclass
+class Adapter:
+    """Keys are module names in the model without PEFT's wrapper."""
+
+    factors: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # A [r, in], and B [out, r] with its scale.
+    rows: dict[str, dict[int, Tensor]] = field(default_factory=dict)  # Embedding and head rows, by token id.
+    weights: dict[str, Tensor] = field(default_factory=dict)  # Whole parameters by name, such as a reward head.
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Tensor], config: dict[str, Any]) -> "Adapter":
+        """From tensors named as in a PEFT file, or as a PeftModel names its parameters."""
+        adapter = cls()
+        named = {_plain_name(name): tensor for name, tensor in tensors.items()}
+        for name, tensor in named.items():
+            if name.endswith(".lora_A.weight"):
+                module = name.removesuffix(".lora_A.weight")
+                up = named[f"{module}.lora_B.weight"].float() * _scale(config, module, rank=len(tensor))
+                adapter.factors[module] = (tensor.float(), up)
+            elif name.endswith(_ROWS):
+                module, ids = name.removesuffix(_ROWS), config["trainable_token_indices"]
+                if isinstance(ids, dict):
+                    ids = next(value for key, value in ids.items() if module.endswith(key))
+                adapter.rows[module] = dict(zip(ids, tensor, strict=True))
+            elif not name.endswith(".lora_B.weight"):
+                adapter.weights[name] = tensor
+        return adapter
+
+    @classmethod
+    def read(cls, source: str, revision: str | None = None) -> "Adapter":
+        config_file, weights_file = (fetch(source, name, revision) for name in ("adapter_config.json", WEIGHTS_FILE))
+        if config_file is None or weights_file is None:
+            raise UserError(f"'{source}' has no {WEIGHTS_FILE}. Pickled weights are not loaded; convert them first.")
+        config, tensors = json.loads(config_file.read_text()), load_file(weights_file)
+        adapter = cls.from_tensors(tensors, config)
+        unusual = any(config.get(name) for name in _UNSUPPORTED) or any("lora_" in name for name in adapter.weights)
+        # PiSSA and its kin change the base weights when PEFT loads them.
+        changes_base = config.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal")
+        if config.get("peft_type") != "LORA" or unusual or changes_base or "lm_head" in adapter.factors:
+            raise UserError(
+                f"The adapter in '{source}' is not plain LoRA on the inner linear layers, so it cannot stay under a "
+                "new one. Merge it with peft's merge_and_unload, and start from the result."
+            )
+        return adapter
+
+    def for_model(self, model: nn.Module) -> "Adapter":
+        """Without the other task's head, and checked against the model's layers."""
+        modules = dict(model.named_modules())
+
+        def belongs(name: str) -> bool:
+            return name.split(".")[0] not in _HEADS or name.split(".")[0] in modules
+
+        kept = Adapter(*({k: v for k, v in part.items() if belongs(k)} for part in vars(self).values()))
+        for name in (*kept.factors, *kept.rows, *(name.rpartition(".")[0] for name in kept.weights)):
+            if name not in modules:
+                raise UserError(f"The starting adapter changes '{name}', which its base model lacks. Check its base.")
+        return kept
+
+    def attach(self, model: nn.Module, merge: bool) -> None:
+        """Make `model` this adapter's policy: by adding into its weights, or by a frozen term beside them."""
+        for name, (down, up) in self.factors.items():
+            layer = model.get_submodule(name)
+            if merge:
+                update = (up @ down).T if isinstance(layer, Conv1D) else up @ down
+                with editing(layer.weight):
+                    layer.weight.add_(update.to(layer.weight.device))
+            else:
+                # Buffers, not parameters: no optimizer, sharding or saved file ever sees them.
+                device = torch.device("cpu") if layer.weight.is_meta else layer.weight.device
+                layer.register_buffer("earlier_down", down.to(device), persistent=False)
+                layer.register_buffer("earlier_up", up.to(device), persistent=False)
+                layer.register_forward_hook(_add_earlier)
+        self._untie(model)
+        for name, value in self.weights.items():
+            with editing(parameter := model.get_parameter(name)):
+                parameter.copy_(value)
+        for name, rows in self.rows.items():
+            with editing(weight := model.get_submodule(name).weight):
+                weight[list(rows)] = torch.stack(list(rows.values())).to(weight)
+
+    def _untie(self, model: nn.Module) -> None:
+        """PEFT trains a saved module as a copy, apart from the weight that it was tied to."""
+        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+        if head is None or head.weight is not embedding.weight:
+            return
+        tied = [value for name, value in self.weights.items() if model.get_parameter(name) is head.weight]
+        if len(tied) == 1 or (tied and not torch.equal(*tied)):
+            head.weight = nn.Parameter(head.weight.detach().clone())
+            model.config.tie_word_embeddings = False
+
+    def then(self, later: "Adapter") -> "Adapter":
+        """One adapter that does what this one and `later` do together."""
+        factors = {**self.factors, **later.factors}
+        for name in self.factors.keys() & later.factors.keys():
+            (down, up), (later_down, later_up) = self.factors[name], later.factors[name]
+            factors[name] = (torch.cat([down, later_down]), torch.cat([up, later_up], dim=1))
+        rows = {name: self.rows.get(name, {}) | later.rows.get(name, {}) for name in {**self.rows, **later.rows}}
+        weights = {**self.weights, **later.weights}
+        # PEFT cannot hold both a whole matrix and some of its rows.
+        for name in [name for name in rows if f"{name}.weight" in weights]:
+            weights[f"{name}.weight"] = matrix = weights[f"{name}.weight"].clone()
+            for token, row in rows.pop(name).items():
+                matrix[token] = row
+        return Adapter(factors, rows, weights)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """As a PEFT file holds them. Ranks are padded with zeros to one value, which every server accepts."""
+        rank = max(len(down) for down, _ in self.factors.values())
+        tensors = dict(self.weights)
+        for name, (down, up) in self.factors.items():
+            tensors[f"{name}.lora_A.weight"] = F.pad(down, (0, 0, 0, rank - len(down)))
+            tensors[f"{name}.lora_B.weight"] = F.pad(up, (0, rank - len(down)))
+        for name, rows in self.rows.items():
+            tensors[f"{name}{_ROWS}"] = torch.stack([row.float() for row in rows.values()])
+        return {f"{_PREFIX}{name}": tensor.contiguous() for name, tensor in tensors.items()}
+
+    def write(self, folder: Path, model: nn.Module, task: str, base: str, revision: str | None) -> None:
+        rank = max(len(down) for down, _ in self.factors.values())
+        LoraConfig(
+            task_type=task,
+            base_model_name_or_path=base,
+            revision=revision,
+            inference_mode=True,
+            r=rank,
+            lora_alpha=rank,
+            target_modules=_shortest_targets(list(self.factors), model),
+            fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
+            modules_to_save=sorted({name.rpartition(".")[0] for name in self.weights}) or None,
+            trainable_token_indices={name: list(rows) for name, rows in self.rows.items()} or None,
+        ).save_pretrained(str(folder))
+        save_file(self.tensors(), folder / WEIGHTS_FILE, metadata={"format": "pt"})
+
+
+def lora_targets(model: nn.Module, wanted: list[str] | None) -> list[str]:
+    """The names to give PEFT. Every wanted name must match: PEFT is content when any one does."""
+    layers = [
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | Conv1D) and name not in _HEADS and len(full_shape(layer.weight)) == 2
+    ]
+    if not layers:
+        raise UserError("This model has no linear layers for LoRA, so no weight would train. Use method=full.")
+    endings = sorted({name.rpartition(".")[2] for name in layers})
+    for target in wanted or []:
+        if not any(name == target or name.endswith(f".{target}") for name in layers):
+            raise UserError(f"lora.targets has '{target}', which matches no layer. This model has: {', '.join(endings)}.")
+    return wanted or _shortest_targets(layers, model)
+
+
+def _shortest_targets(names: list[str], model: nn.Module) -> list[str]:
+    """Last parts such as `q_proj` where they select exactly `names`, else the full names."""
+    endings = {name.rpartition(".")[2] for name in names}
+    selected = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in endings}
+    return sorted(endings if selected == set(names) else names)
+
+
+def _add_earlier(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    reduced = F.linear(inputs[0].to(layer.earlier_down.dtype), layer.earlier_down)
+    return output + F.linear(reduced, layer.earlier_up).to(output.dtype)
+
+
+def _plain_name(name: str) -> str:
+    for wrapper in (".default", ".modules_to_save", ".base_layer"):
+        name = name.replace(wrapper, "")
+    return name.removeprefix(_PREFIX)
+
+
+def _scale(config: dict[str, Any], module: str, rank: int) -> float:
+    alphas = config.get("alpha_pattern") or {}
+    alpha = alphas.get(get_pattern_key(alphas.keys(), module), config["lora_alpha"])
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)

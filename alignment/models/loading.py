@@ -1,0 +1,201 @@
+"""Loads the starting policy: base weights, quantized or not, with any earlier adapter in place."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from peft import LoraConfig
+from safetensors import SafetensorError
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
+
+from alignment.data.tokenizer import Chat
+from alignment.errors import UserError
+from alignment.models.adapters import Adapter, lora_targets
+from alignment.models.shared_prefix import obstacle
+from alignment.models.sharded import editing, full_shape
+from alignment.planning.plan import Plan
+from alignment.recipe.origin import Origin
+from alignment.recipe.quantization import base_quantization
+from alignment.recipe.schema import Recipe
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass
+class Start:
+    model: PreTrainedModel
+    earlier: Adapter  # Frozen under the new adapter. Empty without one, or when it was merged for full tuning.
+    new_ids: list[int]  # Tokens whose embedding and head rows the starting weights do not know.
+    plain_because: str | None  # Why the shared-prefix forward is off, if it is.
+
+
+def load_start(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, training: bool = True) -> Start:
+    """The result computes exactly what `origin` did, whatever method comes next."""
+    trust = recipe.model.trust_remote_code
+    with _explained(origin.base):
+        config = AutoConfig.from_pretrained(origin.base, revision=origin.revision, trust_remote_code=trust)
+    plain_because = obstacle(config) if plan.share_prefixes or recipe.hw.share_prefixes else "hw.share_prefixes=false"
+    quantization = base_quantization(recipe, origin)
+    stays_quantized = recipe.method in ("qlora", "int8")
+    if quantization and not stays_quantized and plan.sharding in ("zero3", "fsdp") and training:
+        raise UserError(
+            f"method={recipe.method} would dequantize the earlier run's base, which {plan.sharding} cannot do while "
+            "it loads. Run `alignment export` on that run, and start from the result."
+        )
+    # Under DeepSpeed the fp32 copy of a trainable weight lives in the optimizer.
+    fp32_weights = training and not recipe.uses_adapter and plan.sharding not in ("zero2", "zero3")
+    dtype = torch.float32 if fp32_weights else DTYPES[plan.precision]
+    if recipe.stage == "reward":
+        config.num_labels = 1
+    auto_class = AutoModelForSequenceClassification if recipe.stage == "reward" else AutoModelForCausalLM
+    options: dict[str, Any] = {}
+    if quantization:
+        options["quantization_config"] = _bitsandbytes(quantization, DTYPES[plan.precision], plan)
+    with _explained(origin.base):
+        model, report = auto_class.from_pretrained(
+            origin.base,
+            revision=origin.revision,
+            config=config,
+            dtype=dtype,
+            attn_implementation=_attention(config, plan, fast=plain_because is None),
+            device_map=_device_map(plan, training),
+            use_safetensors=True,
+            trust_remote_code=trust,
+            output_loading_info=True,
+            **options,
+        )
+    _settle_missing(model, set(report["missing_keys"]), recipe, origin)
+    if quantization and not stays_quantized:
+        model = model.dequantize(dtype=dtype).requires_grad_(True)
+    for layer in model.modules():
+        # On processors with AVX512-bf16, bitsandbytes repacks 4-bit weights in eval mode, and later gradients are wrong.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+
+    added = _grow_vocabulary(model, len(chat.tokenizer))
+    earlier = Adapter.read(origin.adapter, origin.adapter_revision).for_model(model) if origin.adapter else Adapter()
+    earlier.attach(model, merge=not recipe.uses_adapter)
+    known = {token for rows in earlier.rows.values() for token in rows}
+    _set_special_tokens(model, chat)
+    if not (training and recipe.train.dropout):
+        _disable_dropout(model)
+    return Start(
+        model=model,
+        earlier=earlier if recipe.uses_adapter else Adapter(),
+        new_ids=sorted({*chat.new_ids, *(set(added) - known)}),
+        plain_because=plain_because,
+    )
+
+
+def lora_config(recipe: Recipe, start: Start) -> LoraConfig | None:
+    if not recipe.uses_adapter:
+        return None
+    model = start.model
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    # PEFT extends the embedding's trainable rows to a tied head by itself.
+    tables = [embedding] if head is None or model.config.tie_word_embeddings else [embedding, head]
+    rows = {name: start.new_ids for name, layer in model.named_modules() if any(layer is table for table in tables)}
+    return LoraConfig(
+        task_type="SEQ_CLS" if recipe.stage == "reward" else "CAUSAL_LM",
+        r=recipe.lora.r,
+        lora_alpha=recipe.lora.alpha,
+        lora_dropout=recipe.lora.dropout,
+        target_modules=lora_targets(model, recipe.lora.targets),
+        fan_in_fan_out=model.config.model_type == "gpt2" and recipe.method == "lora",
+        trainable_token_indices=rows if start.new_ids else None,
+    )
+
+
+def _attention(config: Any, plan: Plan, fast: bool) -> str | None:
+    """The kernel of the model's own forward pass. The shared-prefix forward brings its own."""
+    if plan.attention == "flash_attention_2" and not fast:
+        return plan.attention
+    # SDPA would silently leave out the soft cap. None is SDPA wherever the architecture supports it.
+    return "eager" if getattr(config, "attn_logit_softcapping", None) else None
+
+
+def _device_map(plan: Plan, training: bool) -> Any:
+    if plan.device == "cpu":
+        return None if training and plan.sharding in ("zero3", "fsdp") else "cpu"
+    if not training:
+        return "auto"
+    return None if plan.sharding in ("zero3", "fsdp") else {"": torch.cuda.current_device()}
+
+
+def _bitsandbytes(quantization: dict[str, Any], dtype: torch.dtype, plan: Plan) -> transformers.BitsAndBytesConfig:
+    if quantization["bits"] == 8:
+        return transformers.BitsAndBytesConfig(load_in_8bit=True)
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type=quantization["type"],
+        bnb_4bit_use_double_quant=quantization["double"],
+        bnb_4bit_compute_dtype=dtype,
+        # Only floating-point tensors can be sharded, so the packed bytes are then stored as such.
+        bnb_4bit_quant_storage=dtype if plan.sharding in ("zero2", "zero3", "fsdp") else torch.uint8,
+    )
+
+
+@contextlib.contextmanager
+def _explained(base: str) -> Iterator[None]:
+    """One message for a failure to load, and none of transformers' report on the head that we go on to check."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    except (OSError, SafetensorError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        cure = "Check that it is a whole model, with weights in safetensors; pickled weights are never loaded."
+        if "trust_remote_code" in str(error):
+            reason, cure = "it needs its repository's own Python code.", "Read it, then add model.trust_remote_code=true."
+        raise UserError(f"Cannot load '{base}': {reason} {cure}") from None
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _settle_missing(model: PreTrainedModel, missing: set[str], recipe: Recipe, origin: Origin) -> None:
+    if lacking := sorted(missing - {"score.weight"}):
+        raise UserError(
+            f"'{origin.base}' has no weights for {lacking[0]}, which would start random. {recipe.stage} needs a whole "
+            "causal language model; a reward model is not one."
+        )
+    if missing:
+        # Drawn here, so that the new head is the same however the rest was loaded.
+        generator = torch.Generator().manual_seed(recipe.train.seed)
+        with editing(weight := model.score.weight):
+            weight.copy_(torch.randn(weight.shape, generator=generator) * 0.02)
+
+
+def _grow_vocabulary(model: PreTrainedModel, size: int) -> range:
+    """Give added tokens the mean row, which barely changes what the model predicts. Returns their ids."""
+    known = full_shape(model.get_input_embeddings().weight)[0]
+    if size > known:
+        model.resize_token_embeddings(size, mean_resizing=False)
+        for table in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+            with editing(table.weight):
+                table.weight[known:] = table.weight[:known].mean(0, dtype=torch.float32)
+    return range(known, size)
+
+
+def _set_special_tokens(model: PreTrainedModel, chat: Chat) -> None:
+    tokenizer = chat.tokenizer
+    for config in filter(None, (model.config, getattr(model, "generation_config", None))):
+        config.pad_token_id, config.bos_token_id = tokenizer.pad_token_id, tokenizer.bos_token_id
+        own = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+        stops = list(dict.fromkeys(token for token in (*chat.stop_ids, *own) if token is not None))
+        config.eos_token_id = stops if config is not model.config else tokenizer.eos_token_id
+    # An embedding's padding row gets no gradient, and the pad token is often also a turn marker.
+    model.get_input_embeddings().padding_idx = None
+
+
+def _disable_dropout(model: nn.Module) -> None:
+    """Some layers keep their rate as a plain number, which switching off nn.Dropout modules would miss."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Dropout):
+            layer.p = 0.0
+        for name, value in vars(layer).items():
+            if isinstance(value, float) and (name.endswith("dropout") or name == "layerdrop"):
+                setattr(layer, name, 0.0)

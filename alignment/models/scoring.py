@@ -1,0 +1,58 @@
+"""Forward passes without gradients: answers' log-probabilities and a reward model's scores."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from trl.trainer.utils import pad
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A run of tokens, and how much each one's log-probability counts."""
+
+    ids: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def after(cls, prompt: Sequence[int], answer: Sequence[int]) -> "Answer":
+        weights = np.ones(len(prompt) + len(answer), dtype=np.float32)
+        weights[: len(prompt)] = 0
+        return cls(np.array([*prompt, *answer], dtype=np.int64), weights)
+
+    @property
+    def key(self) -> str:
+        return hashlib.blake2b(self.ids.tobytes() + self.weights.tobytes(), digest_size=16).hexdigest()
+
+
+def _padded(rows: list[np.ndarray], value: int, device: torch.device) -> Tensor:
+    return pad([torch.from_numpy(row) for row in rows], padding_value=value).to(device)
+
+
+@torch.no_grad()
+def log_probs(model: nn.Module, answers: list[Answer], device: torch.device, fast: bool) -> list[float]:
+    """`model` has a fused head: ours when `fast`, else TRL's."""
+    ids = _padded([answer.ids for answer in answers], 0, device)
+    weights = _padded([answer.weights for answer in answers], 0, device)
+    output = model(
+        input_ids=ids,
+        attention_mask=_padded([np.ones_like(answer.ids) for answer in answers], 0, device),
+        labels=ids.masked_fill(weights == 0, -100),
+        fused_lm_head=True,
+        use_cache=False,
+        **({"statistics": False} if fast else {}),
+    )
+    return (output.log_probs.to(device) * weights[:, 1:]).sum(dim=1).tolist()
+
+
+@torch.no_grad()
+def rewards(model: nn.Module, answers: list[Answer], device: torch.device, pad_id: int) -> list[float]:
+    output = model(
+        input_ids=_padded([answer.ids for answer in answers], pad_id, device),
+        attention_mask=_padded([np.ones_like(answer.ids) for answer in answers], 0, device),
+        use_cache=False,
+    )
+    return output.logits[:, 0].float().tolist()

@@ -1,0 +1,47 @@
+"""Reading and writing whole parameters, whether they are plain, split by ZeRO or split by FSDP."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    named = model.named_parameters()
+    return {name.replace("_orig_mod.", ""): parameter for name, parameter in named if parameter.requires_grad}
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """The full value, from the fp32 master copy where DeepSpeed keeps one. Every rank must call this."""
+    if isinstance(tensor, DTensor):
+        return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+    if hasattr(tensor, "ds_id") or hasattr(tensor, "_hp_mapping"):
+        from deepspeed.utils import safe_get_full_fp32_param
+
+        return safe_get_full_fp32_param(tensor).detach()
+    return tensor.detach()
+
+
+def split_like(value: Tensor, parameter: Tensor) -> Tensor:
+    """This rank's part of `value`, if it has the shape of a parameter that FSDP has split."""
+    if isinstance(parameter, DTensor) and value.shape == parameter.shape:
+        return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+    return value
+
+
+def full_shape(parameter: Tensor) -> torch.Size:
+    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
+
+
+@contextlib.contextmanager
+def editing(parameter: Tensor) -> Iterator[None]:
+    """Lets a parameter be changed in place while the model loads, when ZeRO-3 may already have split it."""
+    gathered: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+    if hasattr(parameter, "ds_id"):
+        import deepspeed
+
+        gathered = deepspeed.zero.GatheredParameters([parameter], modifier_rank=0)
+    with gathered, torch.no_grad():
+        yield
