@@ -4,7 +4,7 @@ import math
 
 from alignment.planning.hardware import PROCESS_GIB, Machine
 from alignment.planning.host import GIB
-from alignment.planning.memory import Estimate, base_bytes
+from alignment.planning.memory import Estimate
 from alignment.planning.step import Step
 from alignment.recipe.schema import Recipe
 
@@ -21,13 +21,13 @@ def host_ram_gib(step: Step, estimate: Estimate, machine: Machine) -> float:
     if machine.is_cpu:
         return processes + machine.devices * (estimate.peak + estimate.offloaded) / GIB
     # One rank gathers what is saved. FSDP shards a model that is first put together on the host.
-    staged = max(step.trainable * 4, base_bytes(step) if step.sharding == "fsdp" else 0)
+    staged = max(step.trainable * 4, step.base_bytes if step.sharding == "fsdp" else 0)
     return processes + (machine.devices * estimate.offloaded + staged) / GIB
 
 
 def checkpoint_gib(step: Step) -> float:
     """Trained weights in fp32 and their optimizer state. DeepSpeed adds its working copy and a plain one."""
-    copies = 2 * step.compute if step.sharding.startswith("zero") else 0
+    copies = 2 * step.compute if step.uses_deepspeed else 0
     return step.trainable * (4 + step.optimizer_state + copies) / GIB
 
 

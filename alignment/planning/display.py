@@ -17,7 +17,7 @@ def plan_summary(recipe: Recipe, plan: Plan) -> str:
 
 
 def plan_text(recipe: Recipe, plan: Plan) -> str:
-    """All of it, for `alignment plan`. A refusal is left to the caller, which reports it as an error."""
+    """All of it, for `alignment plan`."""
     verdict = "fits" if plan.fits else "does not fit; this is the leanest plan"
     overview = {
         "experiment": plan.experiment_id,
@@ -34,7 +34,7 @@ def plan_text(recipe: Recipe, plan: Plan) -> str:
         memory["reference"] += "  scored before step 1; no second model is held"
     memory["peak"] = f"{plan.peak_gib:7.2f}"
     memory["usable"] = (
-        f"{plan.budget_gib:7.2f}  of {plan.capacity_gib:.2f}, after the runtime and a {recipe.hw.margin:.0%} margin"
+        f"{plan.budget_gib:7.2f}  of {plan.capacity_gib:.2f}, after the runtime and a {plan.margin:.0%} margin"
     )
     sections = [
         [f"{_title(recipe, plan)}: {verdict}", *_rows(overview)],
@@ -45,6 +45,8 @@ def plan_text(recipe: Recipe, plan: Plan) -> str:
         sections.append(["Why not", *_rows(plan.reasons)])
     if plan.notes:
         sections.append(["Notes", *(f"  {line}" for line in plan.notes)])
+    if plan.refusal:
+        sections.append([plan.refusal])
     return "\n\n".join("\n".join(section) for section in sections)
 
 

@@ -22,6 +22,10 @@ CUDA_CONTEXT_GIB = 0.5
 NCCL_GIB = 0.5
 PROCESS_GIB = 1.0  # Python with torch, transformers and TRL imported, and the prepared rows.
 
+# Weights that are gathered on a second stream and freed layer after layer fragment CUDA's allocator more.
+# docs/memory.md has the published figures behind this.
+GATHERING_MARGIN_FACTOR = 1.5
+
 CORE_TFLOPS = 0.1  # An fp32 matrix product on one recent core.
 # The driver keeps some memory for itself and for error correction, so totals for one card differ by this much.
 _SAME_MEMORY = 0.12
@@ -57,10 +61,13 @@ class Machine:
             return PROCESS_GIB
         return CUDA_CONTEXT_GIB + (NCCL_GIB if self.world_size > 1 else 0)
 
-    @property
-    def budget_gib(self) -> float:
+    def margin_under(self, sharding: str) -> float:
+        gathers = sharding in ("zero3", "fsdp") and not self.is_cpu
+        return self.margin * (GATHERING_MARGIN_FACTOR if gathers else 1)
+
+    def budget_gib(self, sharding: str) -> float:
         """What the tensors of one rank may take."""
-        return max(0.0, self.capacity_gib * (1 - self.margin) - self.runtime_gib)
+        return max(0.0, self.capacity_gib * (1 - self.margin_under(sharding)) - self.runtime_gib)
 
     def reaches(self, capability: float) -> bool:
         return self.compute_capability is not None and self.compute_capability >= capability

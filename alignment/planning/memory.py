@@ -1,43 +1,183 @@
-"""Peak memory of one step on one device, as a sum of named terms."""
+"""Peak memory of one step on one device: the fullest of five moments, each a sum of named terms.
+
+The terms do not peak together (activations are gone by the time gradients are complete), so adding up each term's
+own maximum would refuse plans that fit.
+"""
 
 from dataclasses import dataclass
 
-from alignment.planning.step import HEAD_CHUNK, Step
+from alignment.planning import activations
+from alignment.planning.step import Step, layer_linears
 
 TERMS = ("weights", "gradients", "optimizer", "activations", "head", "reference", "buffers")
-QUANTIZED_BYTES = {"4bit": 0.5 + 4 / 64, "4bit_double": 0.5 + 1 / 64 + 4 / (64 * 256), "int8": 1.0}
+_FP32 = 4
+_GATHERED_LAYERS = 2  # The one at work and the one fetched ahead.
+_ZERO3_SUBGROUP = 1e9  # DeepSpeed's `sub_group_size`: parameters updated at a time.
 
 
 @dataclass(frozen=True)
 class Estimate:
     moment: str
-    terms: dict[str, float]
-    offloaded: float
+    terms: dict[str, float]  # Bytes on the device.
+    offloaded: float  # Bytes that this rank keeps in host RAM.
 
     @property
     def peak(self) -> float:
         return sum(self.terms.values())
 
 
-def base_bytes(step: Step) -> float:
-    inner = QUANTIZED_BYTES[step.quantization] if step.quantization else step.weight
-    return step.outer_parameters * step.weight + step.shape.layers * step.layer_parameters * inner
-
-
 def estimate(step: Step) -> Estimate:
-    shape = step.shape
-    all_split = step.world_size if step.sharding in ("zero3", "fsdp") else 1
-    state_split = step.world_size if step.sharding in ("zero2", "zero3", "fsdp") else 1
-    layer = step.tokens * step.compute * (14 * shape.hidden_size + 4 * shape.intermediate_size)
-    kept = step.tokens * step.compute * shape.hidden_size if step.checkpointing else layer
-    state = step.trainable * (step.optimizer_state + 4 * step.sharding.startswith("zero")) / state_split
-    terms = {
-        "weights": (base_bytes(step) + (step.trainable * step.adapter if step.rank else 0)) / all_split,
-        "gradients": step.trainable * 4 / state_split,
-        "optimizer": 0 if step.offload else state,
-        "activations": shape.layers * kept + layer,
-        "head": 8 * HEAD_CHUNK * shape.vocab_size,
-        "reference": 0,
-        "buffers": 0,
+    return max(moments(step), key=lambda each: each.peak)
+
+
+def moments(step: Step) -> list[Estimate]:
+    resident = {"weights": _weights(step), "optimizer": _optimizer(step), "reference": _reference(step)}
+    offloaded = 0.0
+    if step.offload:
+        # The host also holds the fp32 gradients that its optimizer reads.
+        moved = ("optimizer", "weights") if _shards_weights(step) else ("optimizer",)
+        offloaded = sum(resident.pop(name) for name in moved) + step.trainable * _FP32 / _state_split(step)
+    passing = {
+        "output head": _at_head(step),
+        "backward pass, last layer": _at_layer(step, step.shape.layers - 1),
+        "backward pass, first layer": _at_layer(step, 0),
+        "backward pass, embeddings": _at_embeddings(step),
+        "optimizer step": _at_update(step),
     }
-    return Estimate("backward pass", terms, state if step.offload else 0)
+    return [
+        Estimate(moment, {name: resident.get(name, 0) + terms.get(name, 0) for name in TERMS}, offloaded)
+        for moment, terms in passing.items()
+    ]
+
+
+def _shards_weights(step: Step) -> bool:
+    return step.sharding in ("zero3", "fsdp")
+
+
+def _weight_split(step: Step) -> int:
+    return step.world_size if _shards_weights(step) else 1
+
+
+def _state_split(step: Step) -> int:
+    return step.world_size if step.sharding in ("zero2", "zero3", "fsdp") else 1
+
+
+def _weights(step: Step) -> float:
+    adapters = step.trainable * step.adapter if step.rank else 0
+    # Sharding splits parameters, and the scales of 4-bit weights are not parameters.
+    scales = 0.0
+    if step.quantization in ("4bit", "4bit_double"):
+        scales = step.shape.layers * (step.layer_bytes - step.layer_parameters / 2)
+    return (step.base_bytes - scales + adapters) / _weight_split(step) + scales
+
+
+def _optimizer(step: Step) -> float:
+    master = _FP32 if step.uses_deepspeed else 0
+    return step.trainable * (step.optimizer_state + master) / _state_split(step)
+
+
+def _reference(step: Step) -> float:
+    return step.base_bytes / _weight_split(step) if step.reference_copy else 0
+
+
+def _gradients(step: Step, share_done: float) -> float:
+    """When the backward pass has been through this share of the trained parameters."""
+    if step.offload:
+        return 0
+    whole = step.trainable * step.trained / _state_split(step)
+    if step.sharding == "zero2":  # This pass's gradients are added to the earlier ones only when it ends.
+        return whole * (step.accumulates + share_done)
+    return whole if step.accumulates or step.sharding == "zero3" else whole * share_done
+
+
+def _communication(step: Step) -> float:
+    """Buffers that last through the whole step."""
+    if step.sharding == "ddp":
+        return step.trainable * step.trained  # Its buckets are a second copy of the gradients.
+    return step.bucket * step.trained if step.uses_deepspeed else 0
+
+
+def _gathered(step: Step) -> float:
+    """Whole weights that a sharded model holds while a layer works."""
+    if not _shards_weights(step):
+        return 0
+    layer = step.layer_bytes if step.quantization else step.layer_parameters * step.compute
+    adapters = step.trainable_per_layer * step.compute if step.rank else 0
+    return step.outer_parameters * step.compute + _GATHERED_LAYERS * (layer + adapters)
+
+
+def _layer_casts(step: Step) -> float:
+    """Autocast's half-precision copy of one layer's trained weights."""
+    casts = step.autocast and step.trained > step.compute and step.sharding != "fsdp"
+    return step.trainable_per_layer * step.compute if casts else 0
+
+
+def _kept_by_layers(step: Step, layers: int) -> float:
+    return layers * (activations.layer_input(step) if step.checkpointing else activations.layer_saved(step))
+
+
+def _at_head(step: Step) -> dict[str, float]:
+    layers = step.shape.layers
+    final_norm = step.tokens * activations.norm_saved(step) + activations.layer_input(step)
+    head = activations.head_working(step)
+    if not step.rank and step.head in ("chunked", "tiled"):
+        head += step.head_parameters * _FP32
+    casts = 0 if step.checkpointing else layers * _layer_casts(step)
+    return {
+        "gradients": _gradients(step, 0),
+        "activations": _kept_by_layers(step, layers) + final_norm,
+        "head": head,
+        "buffers": _communication(step) + _gathered(step) + casts,
+    }
+
+
+def _at_layer(step: Step, below: int) -> dict[str, float]:
+    """In the backward pass of a layer that has `below` others still to come."""
+    above = step.shape.layers - below
+    done = above * step.trainable_per_layer + (0 if step.rank or step.head == "score" else step.head_parameters)
+    held = _kept_by_layers(step, below) + activations.layer_saved(step) + activations.layer_scratch(step)
+    if step.checkpointing and step.residual < _FP32:
+        held += activations.layer_input(step)  # In fp32 the first norm keeps this very tensor.
+    if step.keeps_layer_gradients:
+        held += 2 * (above - 1) * activations.layer_input(step)
+    largest = max(each.size for each in layer_linears(step.shape))
+    dequantized = largest * step.compute if step.quantization else 0
+    # A weight's gradient is whole before it is added to the earlier ones, or split among the ranks.
+    fresh = 0.0
+    if step.sharding == "fsdp":
+        fresh = step.trainable_per_layer * (step.compute + step.trained)
+    elif not step.rank and (step.accumulates or step.uses_deepspeed):
+        fresh = largest * step.trained
+    casts = (1 if step.checkpointing else below + 1) * _layer_casts(step)
+    return {
+        "gradients": _gradients(step, min(1.0, done / step.trainable)) + fresh,
+        "activations": held,
+        "head": activations.head_kept(step),
+        "buffers": _communication(step) + _gathered(step) + dequantized + casts,
+    }
+
+
+def _at_embeddings(step: Step) -> dict[str, float]:
+    """The embeddings' gradient is dense, and made whole before it joins an earlier one or the head's."""
+    joins = step.accumulates or step.shape.tied_embeddings or _state_split(step) > 1
+    fresh = step.head_parameters * step.trained if joins and not step.rank else 0
+    return {
+        "gradients": _gradients(step, 1) + fresh,
+        "activations": activations.layer_input(step),
+        "head": activations.head_kept(step),
+        "buffers": _communication(step) + _gathered(step),
+    }
+
+
+def _at_update(step: Step) -> dict[str, float]:
+    if step.offload:
+        return {"buffers": _communication(step)}
+    updated = step.trainable / _state_split(step)
+    if step.sharding == "zero3":
+        updated = min(updated, _ZERO3_SUBGROUP)
+    widened = updated * _FP32 if step.uses_deepspeed else 0
+    return {
+        "gradients": step.trainable * step.trained / _state_split(step) + widened,
+        "optimizer": updated * step.optimizer_scratch,
+        "buffers": _communication(step),
+    }

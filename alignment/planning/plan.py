@@ -29,6 +29,7 @@ class Plan:
 
     card: str = ""
     capacity_gib: float = 0.0  # One device's total memory; on CPU, one rank's share of the RAM.
+    margin: float = 0.0  # The share of it that is left free.
     budget_gib: float = 0.0  # What is left of it after the runtime and the margin. A plan fits when its peak is within.
     memory_gib: dict[str, float] = field(default_factory=dict)  # The terms of `peak_gib`.
     peak_moment: str = ""  # Where in the step the peak falls.

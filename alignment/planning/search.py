@@ -45,9 +45,10 @@ def weigh(recipe: Recipe, machine: Machine, choice: Choice) -> Trial:
     memory = estimate(step)
     peak, ram = memory.peak / GIB, costs.host_ram_gib(step, memory, machine)
     shortfall = None
-    if peak > machine.budget_gib:
+    budget = machine.budget_gib(choice.strategy.sharding)
+    if peak > budget:
         each = "a rank" if machine.is_cpu else "a card"
-        shortfall = f"needs {peak:.1f} GiB {each}, and {machine.budget_gib:.1f} can be used"
+        shortfall = f"needs {peak:.1f} GiB {each}, and {budget:.1f} can be used"
     elif machine.host_ram_gib is not None and ram > machine.host_ram_gib:
         shortfall = f"needs {ram:.1f} GiB of host RAM, and there is {machine.host_ram_gib:.1f}"
     return Trial(choice, step, memory, peak, ram, shortfall)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from alignment.recipe.shape import Shape
 
-HEAD_CHUNK = 512  # Scored tokens in one chunk of the output head.
+# Four bits, plus an fp32 scale for each block of 64. Double quantization keeps the scales in 8 bits, in blocks of 256.
+QUANTIZED_BYTES = {"4bit": 0.5 + 4 / 64, "4bit_double": 0.5 + 1 / 64 + 4 / (64 * 256), "int8": 1.0}
 
 
 @dataclass(frozen=True)
@@ -39,22 +40,50 @@ class Step:
     shape: Shape
     sequences: int  # In one pass on one device.
     length: int
+    device: str = "cuda"
+
     compute: int = 2
     weight: int = 2  # As stored, for the weights that are not quantized.
-    quantization: str | None = None  # 4bit, 4bit_double or int8.
+    quantization: str | None = None  # A key of QUANTIZED_BYTES.
     rank: int = 0  # Of the adapters; 0 tunes every weight.
     targets: tuple[str, ...] | None = None  # None: every linear layer but the head.
     adapter: int = 4
     adapter_dropout: bool = False
+    autocast: bool = False  # Wider weights and inputs are cast down for each matrix product.
+
     optimizer_state: float = 8  # Per trained parameter.
     optimizer_scratch: float = 0  # Per trained parameter, during the update only.
     accumulates: bool = True  # Gradients of earlier passes are held during this one.
     checkpointing: bool = False
-    head: str = "chunked"  # chunked, full (logits of every position at once) or score (no vocabulary).
+    fused_layers: bool = False  # The norms and MLP of alignment.models, which keep less than transformers' own.
+    head: str = "chunked"  # chunked (ours), tiled (TRL's), full (every logit at once) or score (no vocabulary).
+    head_block: int | None = None  # Words in one block of our head's logits. None: the whole vocabulary.
+    repeats_keys: bool = False  # Grouped keys and values are copied for each query head.
+    attention_matrix: bool = False  # Scores of length x length are kept, as eager attention does.
+
     sharding: str = "none"
     world_size: int = 1
     offload: bool = False
-    device: str = "cuda"
+    bucket: float = 0  # Elements in DeepSpeed's gradient bucket.
+
+    # What other programs do and this one does not. Only the comparison with published runs sets these.
+    reference_copy: bool = False
+    fp32_residual: bool = False
+    keeps_layer_gradients: bool = False
+
+    @property
+    def residual(self) -> int:
+        """The stream between layers has the dtype of the embeddings, unless something widens it."""
+        return 4 if self.fp32_residual else self.compute if self.sharding == "fsdp" else self.weight
+
+    @property
+    def trained(self) -> int:
+        """Bytes of a trained parameter, and of its gradient."""
+        return self.adapter if self.rank else self.weight
+
+    @property
+    def uses_deepspeed(self) -> bool:
+        return self.sharding in ("zero2", "zero3")
 
     @property
     def tokens(self) -> int:
@@ -91,3 +120,16 @@ class Step:
         if not self.rank:
             return self.parameters
         return self.shape.layers * self.rank * sum(each.inputs + each.outputs for each in self.adapted)
+
+    @property
+    def layer_bytes(self) -> float:
+        """One layer's base weights, as stored."""
+        return self.layer_parameters * (QUANTIZED_BYTES[self.quantization] if self.quantization else self.weight)
+
+    @property
+    def base_bytes(self) -> float:
+        return self.outer_parameters * self.weight + self.shape.layers * self.layer_bytes
+
+    @property
+    def trainable_per_layer(self) -> float:
+        return self.trainable / self.shape.layers if self.rank else self.layer_parameters

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from alignment.planning import settings
+from alignment.planning.activations import CPU_HEAD_BLOCK
 from alignment.planning.hardware import Machine
 from alignment.planning.settings import Strategy
 from alignment.planning.step import Step, layer_linears
@@ -17,6 +18,7 @@ _ALIASES = {
     "c_fc": ("up_proj",),
     "c_proj": ("o_proj", "down_proj"),
 }
+_SOFT_CAPPED = ("gemma2",)
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ def build_step(recipe: Recipe, machine: Machine, choice: Choice) -> Step:
     compute = 4 if settings.precision(recipe, machine) == "fp32" else 2
     deepspeed = choice.strategy.sharding.startswith("zero")
     quantization = {"int8": "int8", "qlora": "4bit_double" if recipe.quant.double else "4bit"}.get(recipe.method)
+    shares, sdpa = settings.shares_prefixes(recipe), settings.attention(recipe, machine) == "sdpa"
     return Step(
         shape=recipe.model.shape,
         sequences=choice.micro_batch * sequences_per_row(recipe),
@@ -71,10 +74,15 @@ def build_step(recipe: Recipe, machine: Machine, choice: Choice) -> Step:
         targets=_targets(recipe),
         adapter=compute if deepspeed else 4,
         adapter_dropout=recipe.lora.dropout > 0,
+        autocast=compute < 4 and not deepspeed,
         optimizer_state=optimizer_state(recipe.train.optimizer),
         accumulates=accumulation(recipe, machine, choice.micro_batch) > 1,
         checkpointing=choice.checkpointing,
-        head="score" if recipe.stage == "reward" else "chunked",
+        head="score" if recipe.stage == "reward" else "chunked" if shares else "tiled",
+        head_block=CPU_HEAD_BLOCK if machine.is_cpu else None,
+        repeats_keys=sdpa and not (shares and machine.is_cpu),
+        # transformers' own forward pass takes eager attention where scores are soft-capped.
+        attention_matrix=sdpa and not shares and recipe.model.shape.family in _SOFT_CAPPED,
         sharding=choice.strategy.sharding,
         world_size=machine.world_size,
         offload=choice.strategy.offload,

@@ -24,7 +24,7 @@ class Hardware:
     compute_capability: float | None = None  # Decides bf16 and flash-attn (8.0), 8-bit (7.5) and 4-bit weights (6.0).
     tflops: float | None = None  # Dense half-precision peak. Only the time estimate uses it.
     host_ram_gib: float | None = None  # RAM of one node. Default: this machine's for `auto`, else not checked.
-    margin: float = 0.1  # Share of the memory that a plan leaves free, for fragmentation and the estimate's error.
+    margin: float = 0.1  # Share of the memory that a plan leaves free; half as much again under zero3 and fsdp.
 
     micro_batch: int | None = None  # Rows per pass on each device.
     sharding: str | None = None  # none, ddp, zero2, zero3 or fsdp.
