@@ -1,0 +1,167 @@
+"""A tokenizer made ready for chat: its template, the tokens that end a turn, and a pad token."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from alignment.data import formats
+from alignment.errors import UserError, suggest
+from alignment.recipe.schema import Recipe
+
+PROBE = "Qz7probe7zQ"  # Text that no template writes by itself, to find where a template puts things.
+_ASKED = [{"role": "user", "content": "Hello"}]
+_ANSWERED = [*_ASKED, {"role": "assistant", "content": PROBE}]
+
+
+@dataclass
+class Chat:
+    tokenizer: Any
+    stop_ids: list[int]  # The token that ends an assistant turn, then EOS.
+    new_ids: list[int] = field(default_factory=list)  # Tokens whose embedding and head rows have to be trained.
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def raw(self) -> bool:
+        """Whether text is continued as it stands, with no turns."""
+        return str(self.tokenizer.chat_template).startswith(formats.RAW_TAG)
+
+
+def load_chat(recipe: Recipe, source: str, revision: str | None = None) -> Chat:
+    """The tokenizer of a Hub id or folder, with the recipe's template."""
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            source, revision=revision, trust_remote_code=recipe.model.trust_remote_code
+        )
+    except (OSError, ValueError, ImportError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        remote = "trust_remote_code" in str(error)
+        cure = "Add model.trust_remote_code=true if you trust it." if remote else "model.tokenizer names another."
+        raise UserError(f"Cannot load the tokenizer of {source}: {cause} {cure}") from error
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        # transformers builds an empty tokenizer for a folder that has a config.json and no vocabulary.
+        raise UserError(f"{source} holds no tokenizer vocabulary. Name one with model.tokenizer=ID_OR_DIR.")
+    return make_chat(recipe, tokenizer)
+
+
+def make_chat(recipe: Recipe, tokenizer: Any) -> Chat:
+    """Apply the recipe's template to `tokenizer`, in place."""
+    if not tokenizer.is_fast:
+        raise UserError("This tokenizer cannot map tokens to text. Name one that has a tokenizer.json: model.tokenizer=")
+    if tokenizer.eos_token is None:
+        raise UserError("This tokenizer has no end-of-text token. Name one that has: model.tokenizer=ID_OR_DIR.")
+    notes: list[str] = []
+    size, own = len(tokenizer), tokenizer.chat_template
+    name = recipe.model.template
+    if name is None and not own:
+        name = "chatml"
+        notes.append("The tokenizer has no chat template, so chatml is used; model.template chooses another.")
+    known = _trained_markers(tokenizer) if name else set()
+    if name:
+        _apply_template(tokenizer, name)
+    stop = _close_last_turn(tokenizer, notes)
+    used = marker_ids(tokenizer)
+    fresh = used - known - {tokenizer.bos_token_id, tokenizer.eos_token_id}
+    if not name or tokenizer.chat_template == own:
+        fresh = set()
+    stop_ids = list(dict.fromkeys([stop, tokenizer.eos_token_id]))
+    _choose_pad(tokenizer, {*stop_ids, *used}, recipe.stage == "reward", notes)
+    new_ids = sorted(fresh | set(range(size, len(tokenizer))))
+    if new_ids:
+        notes.append(f"New to the model, so their rows train: {' '.join(tokenizer.convert_ids_to_tokens(new_ids))}")
+    return Chat(tokenizer, stop_ids, new_ids, notes)
+
+
+def adds_bos(tokenizer: Any) -> bool:
+    """Whether the model expects BOS in front of plain text."""
+    return tokenizer.bos_token_id is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
+
+
+def marker_ids(tokenizer: Any) -> set[int]:
+    """The added tokens that the template writes around turns."""
+    text = _render(tokenizer, [*_ANSWERED, *_ANSWERED]) + _render(tokenizer, _ASKED, generation=True)
+    return set(_markers_in(tokenizer, text))
+
+
+def _render(tokenizer: Any, turns: list[dict[str, str]], generation: bool = False) -> str:
+    try:
+        return str(tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=generation))
+    except Exception as error:  # A template is a program, and can raise anything.
+        raise UserError(
+            f"The chat template cannot render a plain conversation: {error}. Mend it, or use model.template=chatml."
+        ) from error
+
+
+def _markers_in(tokenizer: Any, text: str) -> list[int]:
+    added = tokenizer.added_tokens_decoder
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    return [i for i in ids if i in added and added[i].content.strip() and added[i].content in text]
+
+
+def _trained_markers(tokenizer: Any) -> set[int]:
+    """The markers of the template that the tokenizer came with, unless it looks like a base model's."""
+    if not tokenizer.chat_template:
+        return set()
+    try:
+        markers = marker_ids(tokenizer)
+    except UserError:
+        return set()
+    # Some base models ship their chat model's template and were never trained on it. Their EOS gives them away.
+    return markers if tokenizer.eos_token_id in markers else set()
+
+
+def _apply_template(tokenizer: Any, name: str) -> None:
+    key = name.lower().replace("-", "_")
+    if key in formats.FORMATS:
+        added = tokenizer.get_added_vocab()
+        tokenizer.add_tokens([m for m in formats.FORMATS[key].markers if m not in added], special_tokens=True)
+        tokenizer.chat_template = formats.template(key, adds_bos(tokenizer))
+    elif (path := Path(name).expanduser()).is_file():
+        try:
+            tokenizer.chat_template = path.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise UserError(f"Cannot read model.template={name} as UTF-8 text: {error}") from error
+    else:
+        raise UserError(f"model.template={name} is neither a format nor a file. {suggest(name, formats.FORMATS)}")
+
+
+def _close_last_turn(tokenizer: Any, notes: list[str]) -> int:
+    """The token that ends an answer. A template that leaves its last answer open is extended to close it."""
+    _, found, closing = _render(tokenizer, _ANSWERED).rpartition(PROBE)
+    if not found:
+        raise UserError("The chat template leaves out the assistant's text. Mend it, or use model.template=chatml.")
+    if markers := _markers_in(tokenizer, closing):
+        return markers[0]
+    # Some formats end a turn with the next turn's marker, which is then what the model has to learn to write.
+    onward = _render(tokenizer, [*_ANSWERED, *_ASKED]).rpartition(PROBE)[2].removeprefix(closing)
+    stop, ending = tokenizer.eos_token_id, tokenizer.eos_token
+    if markers := _markers_in(tokenizer, onward):
+        gap, marker, _ = onward.partition(tokenizer.convert_ids_to_tokens(markers[0]))
+        if not gap.strip():
+            stop, ending = markers[0], gap + marker
+    tokenizer.chat_template = tokenizer.get_chat_template().removesuffix("\n") + (
+        "{% if messages[-1]['role'] == 'assistant' and not add_generation_prompt %}"
+        f"{{{{ {formats.literal(ending)} }}}}{{% endif %}}"
+    )
+    notes.append(f"The template left the last answer open. It now ends with {ending.strip()}, so that replies stop.")
+    return int(stop)
+
+
+def _choose_pad(tokenizer: Any, written: set[int], pooled: bool, notes: list[str]) -> None:
+    """A reward model scores the last token that differs from pad, so its pad is none that the template writes."""
+    if tokenizer.pad_token_id is not None and not (pooled and tokenizer.pad_token_id in written):
+        return
+    spare = [
+        token.content
+        for index, token in sorted(tokenizer.added_tokens_decoder.items())
+        if token.special and index not in written and index != tokenizer.bos_token_id
+    ]
+    named = [token for token in spare if "pad" in token.lower()]
+    if not pooled:
+        tokenizer.pad_token = named[0] if named else tokenizer.eos_token
+        return
+    if not spare:
+        tokenizer.add_tokens(["<|pad|>"], special_tokens=True)
+    tokenizer.pad_token = (named or spare or ["<|pad|>"])[0]
+    notes.append(f"The pad token is {tokenizer.pad_token}, which no conversation ends with.")
