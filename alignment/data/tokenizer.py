@@ -48,7 +48,9 @@ def load_chat(recipe: Recipe, source: str, revision: str | None = None) -> Chat:
 def make_chat(recipe: Recipe, tokenizer: Any) -> Chat:
     """Apply the recipe's template to `tokenizer`, in place."""
     if not tokenizer.is_fast:
-        raise UserError("This tokenizer cannot map tokens to text. Name one that has a tokenizer.json: model.tokenizer=")
+        raise UserError(
+            "This tokenizer cannot map tokens to text. Name one that has a tokenizer.json: model.tokenizer="
+        )
     if tokenizer.eos_token is None:
         raise UserError("This tokenizer has no end-of-text token. Name one that has: model.tokenizer=ID_OR_DIR.")
     notes: list[str] = []

@@ -1,0 +1,182 @@
+"""Records as token ids within the length limits.
+
+A whole conversation is tokenized at once and then divided, so a token that spans the prompt's end is the answer's.
+"""
+
+import itertools
+import os
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
+
+from alignment.data.records import Dropped, Ledger, Malformed, Record, Turn
+from alignment.data.rendering import Renderer, Tools, Unaligned, trained_turns
+from alignment.data.tokenizer import Chat, adds_bos
+from alignment.recipe.schema import Recipe
+
+_BATCH_CHARS = 500_000  # Enough text to keep the tokenizer's threads busy, and little memory.
+
+
+@dataclass(slots=True)
+class Example:
+    """What the trainer gets: a prompt and one or two answers, or for SFT the ids and their mask."""
+
+    record: Record
+    ids: list[list[int]]
+    lengths: list[int]  # Before truncation: the prompt and each answer, or for SFT the whole.
+    truncated: bool
+
+
+@dataclass(slots=True)
+class _Draft:
+    record: Record
+    texts: list[str]
+    start: int = 0  # Characters of prompt in each text.
+    turns: list[Turn] | None = None
+    tools: Tools = None
+
+
+def prompt_room(prompt: int, answer: int, max_length: int, max_prompt_length: int | None) -> int:
+    """How many of a prompt's last tokens stay. Without a limit of its own, it yields up to half the row."""
+    if max_prompt_length is not None and max_prompt_length < max_length:
+        return min(prompt, max_prompt_length)
+    return min(prompt, max(max_length - answer, max_length // 2))
+
+
+class Encoder:
+    def __init__(self, recipe: Recipe, chat: Chat, ledger: Ledger) -> None:
+        self._stage, self._train, self._data = recipe.stage, recipe.train, recipe.data
+        self._tokenizer, self._ledger = chat.tokenizer, ledger
+        self._renderer = Renderer(chat, "markers" in recipe.data.keep, ledger)
+        self._bos = chat.tokenizer.bos_token_id if adds_bos(chat.tokenizer) else None
+        self._pad = chat.tokenizer.pad_token_id
+        self._added = set(chat.tokenizer.added_tokens_decoder)
+
+    def examples(self, records: Iterable[Record]) -> Iterator[Example]:
+        batch: list[_Draft] = []
+        size = 0
+        for record in records:
+            try:
+                batch.append(self._draft(record))
+            except (Dropped, Malformed) as error:
+                self._reject(record, error)
+                continue
+            size += sum(map(len, batch[-1].texts))
+            if size > _BATCH_CHARS:
+                yield from self._encode(batch)
+                batch, size = [], 0
+        yield from self._encode(batch)
+
+    def _reject(self, record: Record, error: Exception) -> None:
+        if isinstance(error, Malformed):
+            self._ledger.malformed(record.rows, record.where, str(error))
+        else:
+            self._ledger.drop(record.rows, str(error), record.where)
+
+    def _draft(self, record: Record) -> _Draft:
+        renderer = self._renderer
+        if record.text is not None:
+            return _Draft(record, [renderer.plain(record.text)])
+        prompt, answers, tools = renderer.adapt(record)
+        if self._stage == "sft":
+            turns = prompt + answers[0]
+            return _Draft(record, [renderer.render(turns, tools)], turns=turns, tools=tools)
+        served = renderer.render(prompt, tools, generation=True)
+        if self._stage != "reward":
+            return _Draft(record, [renderer.answered(prompt, served, answer, tools) for answer in answers], len(served))
+        texts = [renderer.render(prompt + answer, tools) for answer in answers]
+        aligned = all(text.startswith(served) for text in texts)
+        return _Draft(record, texts, len(served if aligned else os.path.commonprefix([served, *texts])))
+
+    def _tokenize(self, texts: list[str]) -> list[Any]:
+        # The template has written every special token that serving will see.
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return list(self._tokenizer(texts, **options).encodings) if texts else []
+
+    def _encode(self, batch: list[_Draft]) -> Iterator[Example]:
+        encodings = iter(self._tokenize([text for draft in batch for text in draft.texts]))
+        for draft in batch:
+            own = list(itertools.islice(encodings, len(draft.texts)))
+            try:
+                if self._stage == "sft":
+                    yield from self._conversation(draft, own[0])
+                else:
+                    yield self._preference(draft, own)
+            except (Dropped, Malformed) as error:
+                self._reject(draft.record, error)
+
+    def _first_token(self, ids: list[int], offsets: list[tuple[int, int]], start: int) -> int:
+        index = bisect_right(offsets, start, key=itemgetter(1))
+        # A marker that swallows the white space after it is still the prompt's.
+        return index + (index < len(ids) and offsets[index][0] < start and ids[index] in self._added)
+
+    def _keep_end(self, prompt: list[int], answer: int) -> list[int]:
+        room = prompt_room(len(prompt), answer, self._train.max_length, self._train.max_prompt_length)
+        if 1 < room < len(prompt) and prompt[0] == self._bos:  # Models that expect BOS degrade without it.
+            return [prompt[0], *prompt[len(prompt) - room + 1 :]]
+        return prompt[len(prompt) - room :]
+
+    def _preference(self, draft: _Draft, encodings: list[Any]) -> Example:
+        sides = [encoding.ids for encoding in encodings]
+        cut = min(self._first_token(ids, e.offsets, draft.start) for ids, e in zip(sides, encodings, strict=True))
+        while sides[0][:cut] != sides[-1][:cut]:  # An answer can change how the prompt's last word is divided.
+            cut -= 1
+        answers = [ids[cut:] for ids in sides]
+        lengths = [cut, *map(len, answers)]
+        if not cut or not all(answers):
+            raise Dropped("empty answer" if cut else "empty prompt")
+        prompt = self._keep_end(sides[0][:cut], max(lengths[1:]))
+        kept = [answer[: self._train.max_length - len(prompt)] for answer in answers]
+        truncated = len(prompt) < cut or kept != answers
+        if truncated and self._data.overlong == "drop":
+            raise Dropped("too long")
+        if self._stage == "reward":
+            for answer in kept:
+                while len(answer) > 1 and answer[-1] == self._pad:
+                    answer.pop()
+        if len(kept) == 2 and kept[0] == kept[1] and "identical" not in self._data.keep:
+            raise Dropped("identical answers" if answers[0] == answers[1] else "identical after truncation")
+        return Example(draft.record, [prompt, *kept], lengths, truncated)
+
+    def _conversation(self, draft: _Draft, encoding: Any) -> Iterator[Example]:
+        record, turns = draft.record, draft.turns
+        if turns is None or not self._train.assistant_only:
+            ids = encoding.ids[: self._train.max_length]
+            if len(ids) < 2:
+                raise Dropped("empty text")
+            yield self._checked(Example(record, [ids, [1] * len(ids)], [len(encoding)], len(ids) < len(encoding)))
+            return
+        try:
+            yield self._masked(record, encoding, self._renderer.spans(turns, draft.tools, draft.texts[0]))
+        except Unaligned:
+            self._ledger.note("The template rewrites earlier turns, so each answer is a row of its own", 1)
+            for index in trained_turns(turns):
+                served = self._renderer.render(turns[:index], draft.tools, generation=True)
+                text = self._renderer.answered(turns[:index], served, [turns[index]], draft.tools)
+                yield self._masked(record, self._tokenize([text])[0], [(len(served), len(text))])
+
+    def _masked(self, record: Record, encoding: Any, spans: Iterable[tuple[int, int]]) -> Example:
+        ids, offsets, limit = encoding.ids, encoding.offsets, self._train.max_length
+        mask = [0] * len(ids)
+        opening: tuple[int, int] | None = None
+        for start, end in spans:
+            first, last = self._first_token(ids, offsets, start), bisect_left(offsets, end, key=itemgetter(0))
+            mask[first:last] = [1] * (last - first)
+            opening = opening or (first, last)
+            if last >= opening[0] + limit:  # Later answers are cut off anyway, and each costs a rendering.
+                break
+        if opening is None or opening[0] >= opening[1]:
+            raise Dropped("no answer")
+        if not opening[0]:
+            raise Dropped("empty prompt")
+        prompt = self._keep_end(ids[: opening[0]], opening[1] - opening[0])
+        kept = (prompt + ids[opening[0] :])[:limit]
+        mask = ([0] * len(prompt) + mask[opening[0] :])[:limit]
+        return self._checked(Example(record, [kept, mask], [len(ids)], len(kept) < len(ids)))
+
+    def _checked(self, example: Example) -> Example:
+        if example.truncated and self._data.overlong == "drop":
+            raise Dropped("too long")
+        return example

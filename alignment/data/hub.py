@@ -1,0 +1,77 @@
+"""Data sets on the Hugging Face Hub, pinned to the commit that the revision names today."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from alignment.data.charsets import Note
+from alignment.data.records import Row
+from alignment.errors import UserError
+
+_TIMEOUT_SECONDS = 10
+
+
+class HubData:
+    is_one_file = False
+
+    def __init__(self, repo: str, config: str | None, data_dir: str | None, revision: str | None) -> None:
+        self.name = f"{repo}/{data_dir}" if data_dir else repo
+        self.revision = _commit(repo, revision)
+        self._online = self.revision is not None
+        self._arguments = {"path": repo, "name": config, "data_dir": data_dir, "revision": self.revision or revision}
+        # Streaming lists the splits without downloading them. Offline, only the copy on disk can answer.
+        self._splits = self._load(streaming=self._online)
+        self.splits = [str(name) for name in self._splits]
+
+    def tables(self, split: str, first_rows: int | None) -> list[Callable[[Note], Iterator[Row]]]:
+        return [partial(self._rows, split, first_rows)]
+
+    def identity(self, split: str) -> list[str]:
+        copy = None if self._online else self._splits[split].cache_files
+        return [f"{self._arguments}:{split}:{copy}"]
+
+    def _rows(self, split: str, first_rows: int | None, note: Note) -> Iterator[Row]:
+        # The first rows of a large set are streamed. A whole one is downloaded, which resumes and is kept.
+        rows = self._splits[split] if first_rows or not self._online else self._load(split=split)
+        try:
+            for number, values in enumerate(rows, 1):
+                yield Row(f"{self.name} [{split}], row {number}", values)
+        except Exception as error:  # Network, archive and format errors share no base class.
+            raise UserError(f"Reading {self.name} from the Hub failed: {_first_line(error)}") from error
+
+    def _load(self, **options: Any) -> Any:
+        import datasets
+
+        try:
+            return datasets.load_dataset(**self._arguments, **options)
+        except Exception as error:
+            if "config" in str(error).lower():
+                raise UserError(f"{self.name}: {' '.join(str(error).split())[:400]} Set data.config=NAME.") from error
+            raise UserError(f"Cannot load the data set {self.name}: {_first_line(error)}") from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _commit(repo: str, revision: str | None) -> str | None:
+    """One short request, so that a wrong id fails before `datasets` starts retrying. None in offline mode."""
+    from huggingface_hub import HfApi, errors
+
+    try:
+        return HfApi().dataset_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS).sha
+    except errors.OfflineModeIsEnabled:
+        return None
+    except errors.GatedRepoError:
+        cause = f"is gated. Accept its terms at https://huggingface.co/datasets/{repo}, then run `hf auth login`"
+    except errors.RevisionNotFoundError:
+        cause = f"has no revision '{revision}'. Check data.revision"
+    except errors.RepositoryNotFoundError:
+        cause = "is neither a file here nor a data set on the Hub. Check the spelling; if private, run `hf auth login`"
+    except Exception as error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        cause = (
+            f"is not a file here, and the Hub {f'answered {status}' if status else 'cannot be reached'}. "
+            "Check the id and the network, point data.path at a copy, or set HF_HUB_OFFLINE=1 to use an earlier download"
+        )
+    raise UserError(f"{repo} {cause}.")

@@ -1,0 +1,193 @@
+"""From `data.path` to the ids that the trainer gets: read, recognise, convert, tokenize, split, store."""
+
+import dataclasses
+import hashlib
+import itertools
+import json
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from tqdm import tqdm
+
+from alignment.data import statistics, store
+from alignment.data.examples import Encoder
+from alignment.data.pairing import for_stage
+from alignment.data.records import Ledger, Record, fingerprint
+from alignment.data.selection import Catalog
+from alignment.data.shapes import TableReader
+from alignment.data.sources import Part, resolve
+from alignment.data.tokenizer import Chat, adds_bos
+from alignment.errors import UserError
+from alignment.paths import cache_dir
+from alignment.recipe.data_schema import Source, check_data
+from alignment.recipe.schema import Recipe
+
+_CURES = {
+    "too long": "Raise train.max_length, or use data.overlong=truncate.",
+    "identical after truncation": "Raise train.max_length.",
+    "chat marker in the text": "For text that is already in a chat format, use model.template=raw.",
+    "no opposite answer to the same prompt": "Thumbs that do not pair up suit kto.",
+    "tie": "data.keep=[ties] keeps pairs whose scores are equal.",
+}
+
+
+@dataclass
+class Prepared:
+    folder: Path
+    train: Any  # A memory-mapped `datasets.Dataset`, in file order.
+    eval: Any
+    digest: str  # Of the ids and the split.
+    summary: dict[str, Any]
+
+
+def open_prepared(folder: Path) -> Prepared:
+    """Open a folder that `prepare` wrote, wherever it has been copied since."""
+    from datasets import Dataset
+
+    summary = json.loads((folder / "summary.json").read_text(encoding="utf-8"))
+    train, held = (Dataset.from_file(str(folder / f"{split}.arrow")) for split in ("train", "eval"))
+    return Prepared(folder, train, held, summary["digest"], summary)
+
+
+def prepare(recipe: Recipe, chat: Chat) -> Prepared:
+    """The recipe's data as token ids, from the cache if nothing that decides them has changed."""
+    check_data(recipe.data)
+    limit = recipe.train.max_prompt_length
+    if recipe.train.max_length < 2 or (limit is not None and limit < 1):
+        raise UserError("train.max_length must be at least 2, and train.max_prompt_length at least 1.")
+    sources = [(source, *resolve(source)) for source in recipe.data.mix or [recipe.data]]
+    parts = [part for _, *both in sources for part in both if part]
+    folder = cache_dir("data") / _cache_key(recipe, chat, parts)
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not _is_whole(folder):
+                draft = folder.with_suffix(".partial")
+                for stale in (folder, draft):
+                    shutil.rmtree(stale, ignore_errors=True)
+                draft.mkdir()
+                try:
+                    _Builder(recipe, chat).build(sources, draft)
+                    draft.rename(folder)
+                finally:
+                    shutil.rmtree(draft, ignore_errors=True)
+    except OSError as error:
+        raise UserError(f"Cannot write prepared data to {folder.parent}: {error}. XDG_CACHE_HOME moves it.") from error
+    return open_prepared(folder)
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        sizes = json.loads((folder / "summary.json").read_text(encoding="utf-8"))["bytes"]
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError, KeyError):
+        return False
+
+
+def _cache_key(recipe: Recipe, chat: Chat, parts: list[Part]) -> str:
+    tokenizer, train = chat.tokenizer, recipe.train
+    vocabulary = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+    return fingerprint(
+        [
+            [hashlib.sha256(file.read_bytes()).hexdigest() for file in sorted(Path(__file__).parent.glob("*.py"))],
+            [version("transformers"), version("tokenizers")],
+            [part.identity for part in parts],
+            [recipe.stage, dataclasses.asdict(recipe.data), recipe.loss.desirable_weight],
+            [recipe.loss.undesirable_weight, train.max_length, train.max_prompt_length, train.packing],
+            [train.assistant_only, train.seed],
+            [vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map, chat.stop_ids, adds_bos(tokenizer)],
+        ]
+    ).hex()
+
+
+class _Builder:
+    """One pass over the sources writes every example; a second, over the ids alone, divides them."""
+
+    def __init__(self, recipe: Recipe, chat: Chat) -> None:
+        self._recipe, self._raw = recipe, chat.raw
+        self._ledger = Ledger(skip_malformed=recipe.data.on_error == "skip")
+        self._encoder = Encoder(recipe, chat, self._ledger)
+        self._catalog = Catalog(recipe, self._ledger)
+        self._parts: list[dict[str, Any]] = []
+
+    def build(self, sources: list[tuple[Source, Part, Part | None]], folder: Path) -> None:
+        recipe, catalog, ledger = self._recipe, self._catalog, self._ledger
+        columns, everything = store.schema(recipe.stage), folder / "all.arrow"
+        rows = itertools.chain.from_iterable(
+            self._rows(index, source, part, own_eval)
+            for own_eval in (False, True)
+            for index, (source, *both) in enumerate(sources)
+            if (part := both[own_eval])
+        )
+        store.write(everything, columns, tqdm(rows, "Preparing data", unit=" rows", delay=2, leave=False, disable=None))
+
+        held = catalog.held_out({index for index, (_, _, own) in enumerate(sources) if own})
+        copies = catalog.copies(held, [source.weight for source, _, _ in sources])
+        splits = {"train": copies * ~held, "eval": copies * held}
+        if not splits["train"].any():
+            raise UserError(self._nothing_left())
+        summary: dict[str, Any] = {"stage": recipe.stage, "max_length": recipe.train.max_length}
+        files = [folder / f"{split}.arrow" for split in splits]
+        for file, (split, chosen) in zip(files, splits.items(), strict=True):
+            store.select(everything, file, columns, chosen)
+            summary[f"{split}_examples"] = summary[f"{split}_rows"] = int(chosen.sum())
+            if recipe.stage == "sft" and recipe.train.packing:
+                summary[f"{split}_rows"] = store.pack(file, recipe.train.max_length)
+        everything.unlink()
+
+        summary |= statistics.describe(catalog, copies > 0, splits["train"])
+        if recipe.stage == "kto":
+            summary |= statistics.class_weights(summary["desirable"], summary["undesirable"], recipe.loss)
+            if not summary["desirable"] or not summary["undesirable"]:
+                ledger.note("Every training row has the same label, so nothing shows the model the other kind")
+        summary |= ledger.close(catalog.rows[index] for index in np.flatnonzero(copies))
+        summary |= {
+            "shape": "; ".join(dict.fromkeys(shape for part in self._parts for shape in part["shapes"])),
+            "revision": self._parts[0]["revision"],
+            "sources": self._parts,
+            "digest": store.digest(files),
+            "bytes": {file.name: file.stat().st_size for file in files},
+        }
+        (folder / "summary.json").write_text(json.dumps(summary, indent=1), encoding="utf-8")
+
+    def _rows(self, index: int, source: Source, part: Part, own_eval: bool) -> Iterator[list[Any]]:
+        recipe, ledger = self._recipe, self._ledger
+        split = "eval" if own_eval else "train"
+        # Rows are numbered from 0 through the training sources, and from 0 again through their own held-out sets.
+        first = sum(earlier["read"] for earlier in self._parts if earlier["split"] != split)
+        entry = {"name": part.name, "split": split, "revision": part.revision, "shapes": [], "unused_columns": []}
+        self._parts.append(entry)
+        records = for_stage(self._records(source, part, entry), recipe.stage, recipe.data, ledger)
+        for example in self._encoder.examples(records):
+            if self._catalog.accept(example, index, own_eval):
+                label = [example.record.label] if recipe.stage == "kto" else []
+                yield [*example.ids, *label, example.record.rows[0] - first]
+
+    def _records(self, source: Source, part: Part, entry: dict[str, Any]) -> Iterator[Record]:
+        ledger, start = self._ledger, self._ledger.read
+        for note in part.notes:
+            ledger.note(note)
+        for table in part.tables:
+            left = None if part.first_rows is None else part.first_rows - (ledger.read - start)
+            reader = TableReader(source, self._recipe.stage, self._raw, ledger)
+            yield from reader.records(itertools.islice(table(ledger.note), left))
+            if reader.layout:
+                entry["shapes"] = list(dict.fromkeys([*entry["shapes"], reader.layout.describe()]))
+                entry["unused_columns"] = list(dict.fromkeys(entry["unused_columns"] + reader.layout.unused))
+        entry["read"] = ledger.read - start
+
+    def _nothing_left(self) -> str:
+        counts = self._ledger.close(self._catalog.rows)
+        names = ", ".join(part["name"] for part in self._parts if part["split"] == "train")
+        if not counts["dropped"]:
+            return f"{names} has no rows to train on."
+        worst = next(iter(counts["dropped"]))
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts["dropped"].items())
+        first = f" The first: {counts['first_dropped'][worst]}." if worst in counts["first_dropped"] else ""
+        return f"No training row is left of {names}. Dropped: {reasons}.{first} {_CURES.get(worst, '')}".strip()

@@ -1,0 +1,111 @@
+"""Show prepared data: a summary for people, and the very ids for programs."""
+
+import heapq
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from alignment.data.prepare import Prepared
+from alignment.data.tokenizer import Chat
+from alignment.errors import UserError
+
+OPEN, CLOSE = "⟦", "⟧"
+_SHOWN_CHARS = 600
+
+
+def summary_text(prepared: Prepared, chat: Chat, samples: int) -> str:
+    """Counts, lengths and warnings, then the first `samples` training rows."""
+    summary = prepared.summary
+    lines = [*_counts(summary), *_lengths(summary), *_balance(summary)]
+    lines += [f"Note      {note.removesuffix('.')}." for note in [*chat.notes, *summary["notes"]]]
+    shown = min(samples, len(prepared.train))
+    if shown > 0:
+        verb = "scored" if summary["stage"] == "reward" else "trained"
+        lines += ["", f"Decoded from the trainer's ids; what is {verb} stands in {OPEN}brackets{CLOSE}."]
+    for index in range(shown):
+        lines += ["", *_sample(prepared.train[index], chat)]
+    return "\n".join(lines)
+
+
+def _counts(summary: dict[str, Any]) -> Iterator[str]:
+    for part in summary["sources"]:
+        revision = f" at {part['revision'][:10]}" if part["revision"] else ""
+        yield f"{'Data' if part['split'] == 'train' else 'Held out':<10}{part['name']}{revision}"
+    yield f"Shape     {summary['shape']}"
+    if unused := list(dict.fromkeys(name for part in summary["sources"] for name in part["unused_columns"])):
+        yield f"          columns not used: {', '.join(unused[:12])}{', ...' if len(unused) > 12 else ''}"
+    yield f"Rows      {summary['read']:,} read, {summary['kept']:,} kept, {sum(summary['dropped'].values()):,} dropped"
+    for reason, count in summary["dropped"].items():
+        first = summary["first_dropped"].get(reason)
+        yield f"          {count:,} {reason}" + (f" (first: {first})" if first else "")
+    for reason, count in summary["dropped_from_kept_rows"].items():
+        yield f"          also left out of rows that were kept: {count:,} {reason}"
+    packed = summary["train_rows"] != summary["train_examples"]
+    into = f" (packed into {summary['train_rows']:,} rows)" if packed else ""
+    yield f"Examples  {summary['train_examples']:,} to train on{into}, {summary['eval_examples']:,} held out"
+
+
+def _lengths(summary: dict[str, Any]) -> Iterator[str]:
+    yield f"Tokens    {'':<13}{'median':>8}{'90%':>8}{'99%':>8}{'max':>8}"
+    for name, figures in summary["lengths"].items():
+        yield f"          {name:<13}" + "".join(f"{value:>8,}" for value in figures.values())
+    yield f"          {summary['truncated_share']:.1%} truncated (train.max_length={summary['max_length']})"
+
+
+def _balance(summary: dict[str, Any]) -> Iterator[str]:
+    if "desirable" in summary:
+        yield (
+            f"Labels    {summary['desirable']:,} desirable (weight {summary['desirable_weight']:.3g}), "
+            f"{summary['undesirable']:,} undesirable (weight {summary['undesirable_weight']:.3g})"
+        )
+    if "chosen_longer_share" in summary:
+        yield (
+            f"Longer    the chosen answer in {summary['chosen_longer_share']:.0%} of pairs, "
+            f"the rejected one in {summary['rejected_longer_share']:.0%}"
+        )
+    if summary["contradictions"]:
+        yield (
+            f"Note      Labels that contradict an earlier row's, both kept: {summary['contradictions']:,} "
+            f"(first: {summary['first_contradiction']})."
+        )
+
+
+def _sample(row: dict[str, Any], chat: Chat) -> Iterator[str]:
+    def decoded(ids: list[int], trained: bool) -> str:
+        text = chat.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        if len(text) > _SHOWN_CHARS:
+            half = _SHOWN_CHARS // 2
+            text = f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
+        # Escaped, so that white space can be seen and the data cannot steer the terminal.
+        text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+        return f"{OPEN}{text}{CLOSE}" if trained else text
+
+    yield f"Row {row['source_row']}"
+    if "input_ids" in row:
+        runs = itertools.groupby(zip(row["input_ids"], row["loss_mask"], strict=True), key=lambda pair: pair[1])
+        yield "  " + "".join(decoded([token for token, _ in run], bool(trained)) for trained, run in runs)
+        return
+    yield f"  {'prompt':<12}{decoded(row['prompt_ids'], False)}"
+    if "label" in row:
+        yield f"  {'desirable' if row['label'] else 'undesirable':<12}{decoded(row['completion_ids'], True)}"
+    else:
+        for side in ("chosen", "rejected"):
+            yield f"  {side:<12}{decoded(row[f'{side}_ids'], True)}"
+
+
+def dump(prepared: Prepared, path: Path) -> None:
+    """Write every example as a line of JSON, in file order, with its split."""
+
+    def rows(split: str) -> Iterator[dict[str, Any]]:
+        return (row | {"split": split} for row in getattr(prepared, split))
+
+    own_eval = any(part["split"] == "eval" for part in prepared.summary["sources"])
+    both = rows("train"), rows("eval")
+    ordered = itertools.chain(*both) if own_eval else heapq.merge(*both, key=lambda row: row["source_row"])
+    try:
+        with path.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(row) + "\n" for row in ordered)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from error

@@ -1,0 +1,111 @@
+"""Which examples train, how often, and which are held out. Only a few numbers per example are kept in memory."""
+
+import hashlib
+from array import array
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from alignment.data.examples import Example
+from alignment.data.records import Ledger
+from alignment.recipe.schema import Recipe
+
+
+def _hash(*parts: bytes) -> int:
+    digest = hashlib.blake2b(digest_size=8)
+    for part in parts:
+        digest.update(len(part).to_bytes(4) + part)
+    return int.from_bytes(digest.digest())
+
+
+@dataclass
+class Catalog:
+    """The examples accepted so far, in order."""
+
+    recipe: Recipe
+    ledger: Ledger
+    rows: list[tuple[int, ...]] = field(default_factory=list)
+    topics: array = field(default_factory=lambda: array("Q"))
+    sources: array = field(default_factory=lambda: array("l"))
+    own_eval: array = field(default_factory=lambda: array("b"))
+    labels: array = field(default_factory=lambda: array("b"))
+    truncated: array = field(default_factory=lambda: array("b"))
+    lengths: array = field(default_factory=lambda: array("q"))
+    contradictions: int = 0
+    first_contradiction: str | None = None
+    _seen: set[int] = field(default_factory=set)
+
+    def accept(self, example: Example, source: int, own_eval: bool) -> bool:
+        """Enter the example, unless it repeats an earlier one."""
+        record, stage = example.record, self.recipe.stage
+        ids = [array("i", part).tobytes() for part in example.ids]
+        label = stage == "kto" and bool(record.label)
+        key = _hash(bytes([own_eval, label]), *ids)
+        if key in self._seen and "duplicates" not in self.recipe.data.keep:
+            self.ledger.drop(record.rows, "duplicate", record.where)
+            return False
+        if stage != "sft":
+            opposite = _hash(bytes([own_eval, stage == "kto" and not label]), ids[0], *ids[:0:-1])
+            if opposite in self._seen and opposite != key:
+                self.contradictions += 1
+                self.first_contradiction = self.first_contradiction or record.where
+        self._seen.add(key)
+        self.rows.append(record.rows)
+        self.topics.append(_hash(str(self.recipe.train.seed).encode(), record.topic.encode()))
+        self.sources.append(source)
+        self.own_eval.append(own_eval)
+        self.labels.append(label)
+        self.truncated.append(example.truncated)
+        self.lengths.extend(example.lengths)
+        return True
+
+    def held_out(self, with_own_eval: set[int]) -> np.ndarray:
+        """Which examples are for evaluation: a source's own held-out rows, and otherwise whole prompts."""
+        data = self.recipe.data
+        topics, own = np.array(self.topics), np.array(self.own_eval, dtype=bool)
+        free = ~np.isin(np.array(self.sources), list(with_own_eval))
+        if shared := int(np.isin(topics[own], topics[~own & ~free]).sum()):
+            self.ledger.note("A prompt of the source's own held-out split also opens a training row", shared)
+        wanted = data.eval_rows
+        if wanted is None:
+            wanted = max(1, round(data.eval_fraction * free.sum())) if data.eval_fraction else 0
+        # In a mixture, a prompt that one source holds out must not be trained on through another.
+        held = own | (free & np.isin(topics, topics[own]))
+        if wanted and free.any():
+            chosen = choose_topics(topics[free & ~held & ~np.isin(topics, topics[~free])].tolist(), wanted)
+            if not chosen:
+                self.ledger.note("Nothing is held out, because every row opens with the same prompt")
+            held |= np.isin(topics, np.array(chosen, dtype=np.uint64))
+        return held
+
+    def copies(self, held: np.ndarray, weights: list[float]) -> np.ndarray:
+        """How often each example is written. A weight's fraction picks a seeded share of the source's rows."""
+        copies = np.ones(len(held), dtype=np.int64)
+        for source, weight in enumerate(weights):
+            if weight != 1:
+                own = np.flatnonzero((np.array(self.sources) == source) & ~held)
+                _, row = np.unique([self.rows[index][0] for index in own], return_inverse=True)
+                count = row.max(initial=-1) + 1
+                rank = np.random.default_rng([abs(self.recipe.train.seed), source]).permutation(count)
+                copies[own] = int(weight) + (rank[row] < round(weight % 1 * count))
+        for index in np.flatnonzero(copies == 0):
+            self.ledger.drop(self.rows[index], "left out by weight")
+        return copies
+
+
+def choose_topics(topics: list[int], wanted: int) -> list[int]:
+    """Whole prompts with about `wanted` examples in all, and never every prompt.
+
+    They are taken in the order of their seeded hashes, so the choice does not depend on the order of the rows,
+    and the stages that share a file hold out nearly the same prompts.
+    """
+    sizes = Counter(topics)
+    chosen = []
+    for topic in sorted(sizes):
+        if sizes[topic] <= wanted and len(chosen) < len(sizes) - 1:
+            chosen.append(topic)
+            wanted -= sizes[topic]
+    if not chosen and len(sizes) > 1:
+        chosen.append(min(sorted(sizes), key=sizes.__getitem__))
+    return chosen

@@ -1,0 +1,178 @@
+"""Resolve `data.path` to the parts to read: the training rows, and the source's own held-out rows."""
+
+import glob
+import hashlib
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from alignment.data.charsets import Note
+from alignment.data.hub import HubData
+from alignment.data.readers import SUFFIXES, read_file, suffix
+from alignment.data.records import Row
+from alignment.errors import UserError, suggest
+from alignment.paths import shipped
+from alignment.recipe.data_schema import Source
+
+_HELD_OUT = ("validation", "valid", "val", "dev", "eval", "evaluation", "heldout", "holdout", "test")
+_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+
+
+@dataclass
+class Part:
+    """One split of one source. Each table, a file or a Hub split, is recognised on its own."""
+
+    name: str
+    tables: list[Callable[[Note], Iterator[Row]]]
+    identity: list[str]  # Changes whenever the content does.
+    first_rows: int | None = None
+    revision: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+class LocalData:
+    """A file, folder or glob, with its files sorted into splits by their names."""
+
+    revision = None
+
+    def __init__(self, name: str, files: list[Path], root: Path, source: Source) -> None:
+        self.name, self._source = name, source
+        self.is_one_file = len(files) == 1
+        self._files: dict[str, list[Path]] = {}
+        for file in files:
+            self._files.setdefault(_split_of(file.relative_to(root), source), []).append(file)
+        self.splits = list(self._files)
+
+    def tables(self, split: str, first_rows: int | None) -> list[Callable[[Note], Iterator[Row]]]:
+        return [partial(read_file, file, self._source) for file in self._files[split]]
+
+    def identity(self, split: str) -> list[str]:
+        return [f"{file}:{_hash(file)}" for file in self._files[split]]
+
+
+def resolve(source: Source) -> tuple[Part, Part | None]:
+    """The part to train on, and the source's own held-out part if it has one."""
+    if not source.path:
+        raise UserError("No data is named. Add data.path=FILE_OR_HUB_ID, or data=NAME for a shipped set.")
+    data = _open(source.path, source.data_dir, source)
+    split = _train_split(data, source.split)
+    train = _part(data, split, source.first_rows)
+    if source.eval_path or (source.eval_data_dir and not data.is_one_file):
+        other = _open(source.eval_path or source.path, source.eval_data_dir, source)
+        held = _eval_split(other, source.eval_split, None) or _train_split(other, None)
+        if set(other.identity(held)) & set(train.identity):
+            raise UserError(f"The held-out rows of {other.name} are also the training rows. Name another eval_path.")
+        return train, _part(other, held, source.eval_first_rows)
+    own = None if data.is_one_file else _eval_split(data, source.eval_split, split)
+    if unread := [name for name in data.splits if name not in (split, own)]:
+        train.notes.append(f"{data.name}: not read: {', '.join(unread)}; data.split and data.eval_split choose")
+    return train, _part(data, own, source.eval_first_rows) if own else None
+
+
+def _part(data: LocalData | HubData, split: str, first_rows: int | None) -> Part:
+    name = data.name if data.is_one_file else f"{data.name} [{split}]"
+    return Part(name, data.tables(split, first_rows), data.identity(split), first_rows, data.revision)
+
+
+def _is_held_out(split: str) -> bool:
+    return any(word in _HELD_OUT for word in _words(split))
+
+
+def _train_split(data: LocalData | HubData, wanted: str | None) -> str:
+    if data.is_one_file:
+        return data.splits[0]
+    if wanted:
+        return _named_split(data, "split", wanted)
+    candidates = ["train"] if "train" in data.splits else [name for name in data.splits if not _is_held_out(name)]
+    if len(candidates := candidates or data.splits) > 1:
+        raise UserError(f"{data.name} has the splits {', '.join(data.splits)}. Choose: data.split={candidates[0]}.")
+    return candidates[0]
+
+
+def _eval_split(data: LocalData | HubData, wanted: str | None, train: str | None) -> str | None:
+    if data.is_one_file:
+        return data.splits[0]
+    if wanted:
+        if wanted == train:
+            raise UserError(f"data.eval_split={wanted} is the split that is trained on. Name another, or null.")
+        return _named_split(data, "eval_split", wanted)
+    if train and _is_held_out(train):
+        return None
+    twins = [(train or "train").replace("train", word) for word in _HELD_OUT]  # train_sft goes with test_sft.
+    return next((name for name in [*twins, *_HELD_OUT] if name in data.splits and name != train), None)
+
+
+def _named_split(data: LocalData | HubData, key: str, wanted: str) -> str:
+    if wanted not in data.splits:
+        hint = " data.first_rows takes the first rows." if "[" in wanted else ""
+        raise UserError(f"data.{key}={wanted}: {data.name} has no such split. {suggest(wanted, data.splits)}{hint}")
+    return wanted
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[a-z]+", name.lower())
+
+
+def _split_of(relative: Path, source: Source) -> str:
+    stem = relative.name.partition(".")[0]
+    for name in (source.split, source.eval_split):
+        if name and name in (stem, *relative.parts[:-1]):
+            return name
+    if (shard := re.fullmatch(r"(.+)-\d{5}-of-\d{5}.*", stem)) and shard[1] != "data":
+        return shard[1]
+    if shard and len(relative.parts) > 1:  # A saved DatasetDict has a folder for each split.
+        return relative.parts[-2]
+    words = [word for part in reversed(relative.parts) for word in _words(part)]
+    named = next((word for word in words if word in ("train", *_HELD_OUT)), "train")
+    return "train" if "train" in _words(relative.name) else named
+
+
+def _open(name: str, data_dir: str | None, source: Source) -> LocalData | HubData:
+    if name.startswith("bundled:"):
+        bundled = {file.stem: file for file in (shipped("recipes") / "data").glob("*.jsonl")}
+        if (stem := name.removeprefix("bundled:")) not in bundled:
+            raise UserError(f"There is no {name}. {suggest(stem, bundled)}")
+        return LocalData(name, [bundled[stem]], bundled[stem].parent, source)
+    path = Path(name).expanduser()
+    if path.is_file():
+        return LocalData(name, [path], path.parent, source)
+    if path.is_dir():
+        root = path / (data_dir or "")
+        return LocalData(str(root), _data_files(str(root), list(root.rglob("*")), root), root, source)
+    if glob.has_magic(name):
+        root = next(parent for parent in path.parents if not glob.has_magic(str(parent)))
+        matches = root.glob(str(path.relative_to(root)))
+        files = [file for match in matches for file in (match.rglob("*") if match.is_dir() else [match])]
+        return LocalData(name, _data_files(name, files, root), root, source)
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and suffix(path) not in SUFFIXES:
+        own = name == source.path
+        return HubData(name, source.config if own else None, data_dir, source.revision if own else None)
+    beside = [file.name for file in path.parent.iterdir() if suffix(file) in SUFFIXES] if path.parent.is_dir() else []
+    hint = suggest(path.name, beside[:50]) if beside else "A Hub id has the form owner/name."
+    raise UserError(f"There is no file or folder {path.absolute()}. {hint}")
+
+
+def _data_files(name: str, found: list[Path], root: Path) -> list[Path]:
+    files = [
+        file
+        for file in sorted(set(found))
+        if file.is_file()
+        and suffix(file) in SUFFIXES
+        and file.name not in _NOT_DATA
+        and not file.name.lower().startswith(("readme", "license"))
+        and not re.fullmatch(r"cache-\w+\.arrow", file.name)  # Left in a saved data set by its user's `map` calls.
+        and not any(part.startswith((".", "~$", "__")) for part in file.relative_to(root).parts)
+    ]
+    if not files:
+        raise UserError(f"{name} has no data files ({' '.join(SUFFIXES)}).")
+    return [file for file in files if suffix(file) != ".txt"] or files
+
+
+def _hash(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error

@@ -1,0 +1,48 @@
+"""The figures that describe prepared examples: lengths, truncation, class balance and length bias."""
+
+from typing import Any
+
+import numpy as np
+
+from alignment.data.selection import Catalog
+from alignment.recipe.schema import Loss
+
+_PARTS = {"sft": ["conversation"], "kto": ["prompt", "completion"]}
+
+
+def describe(catalog: Catalog, kept: np.ndarray, train_copies: np.ndarray) -> dict[str, Any]:
+    """Lengths are those before truncation, since they are what a limit is chosen from."""
+    stage = catalog.recipe.stage
+    parts = _PARTS.get(stage, ["prompt", "chosen", "rejected"])
+    lengths = np.array(catalog.lengths).reshape(-1, len(parts))[kept]
+    columns = dict(zip(parts, lengths.T, strict=True))
+    if stage != "sft":
+        columns["total"] = lengths[:, 0] + lengths[:, 1:].max(axis=1)
+    figures: dict[str, Any] = {
+        "lengths": {
+            name: {f"p{p}": int(np.percentile(values, p, method="inverted_cdf")) for p in (50, 90, 99)}
+            | {"max": int(values.max())}
+            for name, values in columns.items()
+        },
+        "truncated_share": float(np.array(catalog.truncated)[kept].mean()),
+        "contradictions": catalog.contradictions,
+        "first_contradiction": catalog.first_contradiction,
+    }
+    if "chosen" in columns:
+        figures["chosen_longer_share"] = float((columns["chosen"] > columns["rejected"]).mean())
+        figures["rejected_longer_share"] = float((columns["chosen"] < columns["rejected"]).mean())
+    if stage == "kto":
+        good = int(train_copies[np.array(catalog.labels, dtype=bool)].sum())
+        figures |= {"desirable": good, "undesirable": int(train_copies.sum()) - good}
+    return figures
+
+
+def class_weights(good: int, bad: int, loss: Loss) -> dict[str, float]:
+    """KTO's weights. The scarcer class is raised until both weigh the same; a weight in the recipe is kept."""
+    ratio = bad / good if good and bad else 1.0
+    desirable, undesirable = loss.desirable_weight, loss.undesirable_weight
+    if desirable is None:
+        desirable = max(ratio, 1.0) if undesirable is None else undesirable * ratio
+    if undesirable is None:
+        undesirable = max(1 / ratio, 1.0) if loss.desirable_weight is None else desirable / ratio
+    return {"desirable_weight": float(desirable), "undesirable_weight": float(undesirable)}

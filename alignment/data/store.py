@@ -1,0 +1,113 @@
+"""Examples on disk, as Arrow streams that `datasets` maps into memory."""
+
+import hashlib
+from bisect import bisect_left, insort
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+_IDS = pa.list_(pa.int32())
+_PAIR = [("prompt_ids", _IDS), ("chosen_ids", _IDS), ("rejected_ids", _IDS)]
+_COLUMNS = {
+    "sft": [("input_ids", _IDS), ("loss_mask", pa.list_(pa.int8()))],
+    "reward": _PAIR,
+    "dpo": _PAIR,
+    "kto": [("prompt_ids", _IDS), ("completion_ids", _IDS), ("label", pa.bool_())],
+}
+_BATCH_ROWS = 512
+
+
+def schema(stage: str, packed: bool = False) -> pa.Schema:
+    return pa.schema([*_COLUMNS[stage], *([("seq_lengths", _IDS)] if packed else []), ("source_row", pa.int64())])
+
+
+def write(path: Path, columns: pa.Schema, rows: Iterable[list[Any]]) -> int:
+    """Write rows whose values are in the schema's order, and return their number."""
+    count = 0
+    batch: list[list[Any]] = []
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, columns) as writer:
+        for count, row in enumerate(rows, 1):
+            batch.append(row)
+            if count % _BATCH_ROWS == 0:
+                writer.write_batch(pa.record_batch(list(zip(*batch, strict=True)), schema=columns))
+                batch = []
+        if batch:
+            writer.write_batch(pa.record_batch(list(zip(*batch, strict=True)), schema=columns))
+    return count
+
+
+def batches(path: Path) -> Iterator[pa.RecordBatch]:
+    with pa.OSFile(str(path)) as file:
+        yield from pa.ipc.open_stream(file)
+
+
+def select(source: Path, target: Path, columns: pa.Schema, copies: np.ndarray) -> None:
+    """Copy each row as many times as `copies` says."""
+    start = 0
+    with pa.OSFile(str(target), "wb") as file, pa.ipc.new_stream(file, columns) as writer:
+        for batch in batches(source):
+            picked = np.repeat(np.arange(len(batch)), copies[start : start + len(batch)])
+            start += len(batch)
+            if len(picked):
+                writer.write_batch(batch.take(picked))
+
+
+def digest(paths: list[Path]) -> str:
+    """A hash of what is trained on. It ignores where in its source each row stood, and how rows are batched."""
+    whole = hashlib.sha256()
+    for path in paths:
+        hashes: dict[str, Any] = {}
+        for batch in batches(path):
+            for name in batch.schema.names[:-1]:
+                column = batch[name]
+                parts = [column.flatten(), column.value_lengths()] if pa.types.is_list(column.type) else [column]
+                for index, part in enumerate(parts):
+                    values = part.to_numpy(zero_copy_only=False)
+                    hashes.setdefault(f"{name}{index}", hashlib.sha256()).update(values.tobytes())
+        whole.update(repr({name: value.hexdigest() for name, value in hashes.items()}).encode())
+    return whole.hexdigest()
+
+
+def best_fit(lengths: list[int], size: int) -> list[list[int]]:
+    """Whole documents in rows of at most `size` tokens: longest first, each into the fullest row that has room."""
+    rows: list[list[int]] = []
+    with_room: dict[int, list[int]] = {}
+    rooms: list[int] = []  # The keys of `with_room`, sorted.
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        place = bisect_left(rooms, lengths[index])
+        if place == len(rooms):
+            room, row = size, len(rows)
+            rows.append([])
+        else:
+            room = rooms[place]
+            row = with_room[room].pop()
+            if not with_room[room]:
+                del with_room[rooms.pop(place)]
+        rows[row].append(index)
+        if (room := room - lengths[index]) not in with_room:
+            insort(rooms, room)
+        with_room.setdefault(room, []).append(row)
+    return sorted(sorted(row) for row in rows)
+
+
+def pack(path: Path, size: int) -> int:
+    """Replace a file of SFT documents by one of packed rows, and return their number."""
+    packed = path.with_suffix(".packed")
+    with pa.memory_map(str(path)) as file:
+        table = pa.ipc.open_stream(file).read_all()
+        ids, masks, source_rows = table["input_ids"], table["loss_mask"], table["source_row"]
+        lengths = [length for chunk in ids.chunks for length in chunk.value_lengths().to_pylist()]
+
+        def joined(row: list[int]) -> list[Any]:
+            tokens = np.concatenate([ids[index].values.to_numpy() for index in row])
+            mask = np.concatenate([masks[index].values.to_numpy() for index in row])
+            sizes = [lengths[index] for index in row]
+            mask[np.cumsum(sizes[:-1], dtype=int)] = 0  # Or the document before would be trained to predict this one.
+            return [tokens, mask, sizes, source_rows[row[0]].as_py()]
+
+        count = write(packed, schema("sft", packed=True), map(joined, best_fit(lengths, size)))
+    packed.replace(path)
+    return count
