@@ -68,7 +68,7 @@ def _weights(step: Step) -> float:
     scales = 0.0
     if step.quantization in ("4bit", "4bit_double"):
         scales = step.shape.layers * (step.layer_bytes - step.layer_parameters / 2)
-    return (step.base_bytes - scales + adapters) / _weight_split(step) + scales
+    return (step.base_bytes - scales + adapters) / _weight_split(step) + scales + step.frozen_adapter
 
 
 def _optimizer(step: Step) -> float:

@@ -55,14 +55,17 @@ def weigh(recipe: Recipe, machine: Machine, choice: Choice) -> Trial:
 
 
 def micro_batches(recipe: Recipe, machine: Machine) -> list[int]:
-    """The sizes worth trying, largest first: for each number of passes, the smallest size that holds the step."""
+    """The sizes worth trying, largest first."""
     assert recipe.model.shape is not None
     share = -(-recipe.train.global_batch // machine.world_size)
     if recipe.hw.micro_batch:
         return [min(recipe.hw.micro_batch, share)]
     tokens = _CPU_TOKENS if machine.is_cpu else min(_GPU_TOKENS, _GPU_ELEMENTS // recipe.model.shape.hidden_size)
     most = min(share, max(1, tokens // (recipe.train.max_length * sequences_per_row(recipe))))
-    return sorted({-(-share // accumulation(recipe, machine, size)) for size in range(1, most + 1)}, reverse=True)
+    # For each number of passes the smallest size that holds the step, and no ragged size that is near an even one.
+    sizes = sorted({-(-share // accumulation(recipe, machine, size)) for size in range(1, most + 1)}, reverse=True)
+    even = [size for size in sizes if share % size == 0]
+    return [size for size in sizes if size in even or not any(size / 2 < other < size for other in even)]
 
 
 def checkpointing_options(recipe: Recipe) -> tuple[bool, ...]:

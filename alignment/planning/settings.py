@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from alignment.errors import UserError
-from alignment.planning import hardware, host
+from alignment.planning import hardware, host, start
 from alignment.planning.hardware import Machine
 from alignment.recipe.schema import Recipe
 
@@ -97,6 +97,8 @@ def strategy_obstacle(strategy: Strategy, recipe: Recipe, machine: Machine) -> s
         return f"it uses one device, and there are {machine.world_size}"
     if strategy.sharding in ("zero3", "fsdp") and recipe.method == "int8":
         return "8-bit weights cannot be sharded, as those of method=qlora can"
+    if strategy.sharding in ("zero3", "fsdp") and start.dequantizes(recipe):
+        return "it cannot dequantize the earlier run's base while loading; start from that run's `alignment export`"
     if strategy.sharding.startswith("zero") and not host.is_installed("deepspeed"):
         return _DEEPSPEED_CURE
     return None

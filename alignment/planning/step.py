@@ -48,6 +48,7 @@ class Step:
     rank: int = 0  # Of the adapters; 0 tunes every weight.
     targets: tuple[str, ...] | None = None  # None: every linear layer but the head.
     adapter: int = 4
+    frozen_adapter: int = 0  # Bytes of an earlier adapter under the new one.
     adapter_dropout: bool = False
     autocast: bool = False  # Wider weights and inputs are cast down for each matrix product.
 

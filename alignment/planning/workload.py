@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from alignment.planning import settings
+from alignment.planning import settings, start
 from alignment.planning.activations import CPU_HEAD_BLOCK
 from alignment.planning.hardware import Machine
 from alignment.planning.settings import Strategy
@@ -73,6 +73,7 @@ def build_step(recipe: Recipe, machine: Machine, choice: Choice) -> Step:
         rank=recipe.lora.r if recipe.uses_adapter else 0,
         targets=_targets(recipe),
         adapter=compute if deepspeed else 4,
+        frozen_adapter=start.frozen_adapter_bytes(recipe),
         adapter_dropout=recipe.lora.dropout > 0,
         autocast=compute < 4 and not deepspeed,
         optimizer_state=optimizer_state(recipe.train.optimizer),

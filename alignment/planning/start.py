@@ -1,0 +1,24 @@
+"""What an earlier run adds to the plan of one that starts from it. Only local folders are read."""
+
+from pathlib import Path
+
+from alignment.recipe.origin import Origin, resolve_origin
+from alignment.recipe.schema import Recipe
+
+
+def _local_origin(recipe: Recipe) -> Origin | None:
+    path = recipe.model.path
+    return resolve_origin(path) if path and Path(path).exists() else None
+
+
+def frozen_adapter_bytes(recipe: Recipe) -> int:
+    """An earlier adapter stays whole on every device, under the new one. Full tuning merges it instead."""
+    origin = _local_origin(recipe) if recipe.uses_adapter else None
+    if origin is None or origin.adapter is None:
+        return 0
+    return sum(file.stat().st_size for file in Path(origin.adapter).glob("adapter_model.safetensors"))
+
+
+def dequantizes(recipe: Recipe) -> bool:
+    origin = _local_origin(recipe) if recipe.method in ("full", "lora") else None
+    return origin is not None and origin.quantization is not None
