@@ -1,6 +1,6 @@
 """What one decoder layer and the output head hold, counted tensor by tensor. All figures are bytes."""
 
-from alignment.planning.step import Linear, Step, layer_linears
+from alignment.planning.step import Linear, Step
 
 HEAD_CHUNK = 512  # Scored tokens in one chunk of our output head.
 CPU_HEAD_BLOCK = 2048  # Words in one block of its logits on CPU.
@@ -11,8 +11,8 @@ _SHARED_INPUTS = (("q_proj", "k_proj", "v_proj"), ("o_proj",), ("gate_proj", "up
 
 def layer_saved(step: Step) -> float:
     """What a layer keeps from its forward pass for its backward pass."""
-    per_token = 2 * norm_saved(step) + _attention_saved(step) + _mlp_saved(step) + _linear_inputs_saved(step)
-    return step.tokens * per_token
+    norms = _normalized(step) * norm_saved(step)
+    return step.tokens * (norms + _attention_saved(step) + _mlp_saved(step) + _linear_inputs_saved(step))
 
 
 def layer_input(step: Step) -> float:
@@ -21,13 +21,28 @@ def layer_input(step: Step) -> float:
 
 
 def layer_scratch(step: Step) -> float:
-    """The most that a layer's backward pass adds: the gradient of its output and those of the MLP's wide tensors."""
+    """The most that a layer holds for an instant, beyond what it keeps. That instant is in the MLP, as a rule."""
     shape = step.shape
-    wide = 3 if shape.mlp == "gated" else 2
-    if _keeps_input(step, "down_proj"):
-        wide -= 1  # That input is released as its gradient appears.
-    mlp = step.tokens * wide * shape.intermediate_size * step.compute
-    return layer_input(step) + max(mlp, 2 * _attention_matrix(step) * step.tokens * _FP32)
+    narrow, wide = shape.hidden_size * step.compute, shape.intermediate_size * step.compute
+    down = next((each for each in step.adapted if each.name == "down_proj"), None)
+    if shape.mlp == "gated":
+        # The gradients of the product and of its two factors. A kept product is released as its gradient appears.
+        backward = narrow + wide * (2 if down or not step.rank else 3)
+    else:
+        backward = narrow + wide * (3 if down else 2)
+    forward = 0.0
+    if down and _private_copy(step, down):
+        # PEFT widens the product for the adapter, and dropout copies that, while the residual, the normalized input
+        # and the frozen layer's result wait.
+        forward = 3 * narrow + wide + shape.intermediate_size * step.adapter * (1 + step.adapter_dropout)
+    return layer_input(step) + step.tokens * max(backward, forward, 2 * _attention_matrix(step) * _FP32)
+
+
+def _normalized(step: Step) -> float:
+    """Widths that a layer normalizes, in hidden sizes. Gemma 2 also normalizes outputs, Qwen3 queries and keys."""
+    shape = step.shape
+    heads = (shape.heads + shape.kv_heads) * shape.head_dim / shape.hidden_size
+    return {"gemma2": 4, "qwen3": 2 + heads}.get(shape.family, 2)
 
 
 def norm_saved(step: Step) -> float:
@@ -54,16 +69,19 @@ def _attention_saved(step: Step) -> float:
 
 def _mlp_saved(step: Step) -> float:
     """Gate, its activation and the up projection; without a gate, the activation's input."""
-    return (3 if step.shape.mlp == "gated" else 1) * step.shape.intermediate_size * step.compute
-
-
-def _keeps_input(step: Step, name: str) -> bool:
-    return not step.rank or any(each.name == name for each in step.adapted)
+    tensors = 3 if step.shape.mlp == "gated" else 1
+    if step.shape.family == "gpt2":
+        tensors = 4  # Its GELU is written out in single operations.
+    elif step.shape.family == "opt":
+        # ReLU keeps its output, which the next layer may be keeping too.
+        down = next((each for each in step.trained_linears if each.name == "down_proj"), None)
+        tensors = 0 if down and not _private_copy(step, down) else 1
+    return tensors * step.shape.intermediate_size * step.compute
 
 
 def _linear_inputs_saved(step: Step) -> float:
     """A linear layer keeps its input only if it or its adapter trains. Layers share one unless each casts its own."""
-    linears = {each.name: each for each in layer_linears(step.shape) if _keeps_input(step, each.name)}
+    linears = {each.name: each for each in step.trained_linears}
     total = 0.0
     for names in _SHARED_INPUTS:
         users = [linears[name] for name in names if name in linears]
@@ -71,7 +89,7 @@ def _linear_inputs_saved(step: Step) -> float:
             continue
         if copy := _private_copy(step, users[0]):
             total += len(users) * users[0].inputs * copy
-        elif names != ("o_proj",):  # Attention already keeps its output.
+        elif names != ("o_proj",) or step.joins_rows:  # Otherwise this is the output that attention keeps.
             total += users[0].inputs * step.compute
         total += len(users) * step.rank * step.compute
     return total
@@ -101,7 +119,10 @@ def head_working(step: Step) -> float:
     if step.head == "tiled":
         tile = min(step.tokens, _TRL_TILE[0]) * min(vocabulary, _TRL_TILE[1])
         return hidden + tile * step.compute
-    return hidden + min(step.tokens, HEAD_CHUNK) * min(vocabulary, step.head_block or vocabulary) * 2 * _FP32
+    words = min(vocabulary, step.head_block or vocabulary)
+    # A head that trains adds each block's share of its gradient, and the block itself where that must be cast.
+    block = 0 if step.rank else step.head_parameters * words / vocabulary * step.compute * (1 + step.casts_weights)
+    return hidden + min(step.tokens, HEAD_CHUNK) * words * 2 * _FP32 + block
 
 
 def head_kept(step: Step) -> float:

@@ -39,8 +39,7 @@ def disk_gib(recipe: Recipe, step: Step) -> float:
 def steps(recipe: Recipe, rows: int | None) -> int | None:
     if recipe.train.max_steps:
         return recipe.train.max_steps
-    rows = rows or getattr(recipe.data, "rows", None)
-    return math.ceil(recipe.train.epochs * math.ceil(rows / recipe.train.global_batch)) if rows else None
+    return math.ceil(round(recipe.train.epochs * math.ceil(rows / recipe.train.global_batch), 9)) if rows else None
 
 
 def step_seconds(recipe: Recipe, step: Step, passes: int, machine: Machine) -> float | None:

@@ -26,7 +26,7 @@ def plan_text(recipe: Recipe, plan: Plan) -> str:
         "execution": _execution(plan),
         "host RAM": f"{plan.host_ram_gib:.1f} GiB a node",
         "disk": f"{plan.checkpoint_gib:.2f} GiB a checkpoint, {plan.disk_gib:.2f} GiB at most, besides downloads",
-        "steps": f"{plan.steps:,}" if plan.steps else "known once the data is read",
+        "steps": _steps(recipe, plan),
         "time": _time(plan),
     }
     memory = {name: f"{size:7.2f}" for name, size in plan.memory_gib.items()}
@@ -83,6 +83,12 @@ def _execution(plan: Plan) -> str:
         "shared prefixes" if plan.share_prefixes else "padded rows",
     ]
     return ", ".join(parts)
+
+
+def _steps(recipe: Recipe, plan: Plan) -> str:
+    if plan.steps is None:
+        return f"one for every {plan.global_batch} rows; `alignment data` counts the rows"
+    return f"{plan.steps:,}" if recipe.train.max_steps else f"about {plan.steps:,}"
 
 
 def _time(plan: Plan) -> str:

@@ -1,4 +1,4 @@
-"""Peak memory of one step on one device: the fullest of five moments, each a sum of named terms.
+"""Peak memory of one step on one device: the fullest of six moments, each a sum of named terms.
 
 The terms do not peak together (activations are gone by the time gradients are complete), so adding up each term's
 own maximum would refuse plans that fit.
@@ -7,11 +7,12 @@ own maximum would refuse plans that fit.
 from dataclasses import dataclass
 
 from alignment.planning import activations
-from alignment.planning.step import Step, layer_linears
+from alignment.planning.step import Step
 
 TERMS = ("weights", "gradients", "optimizer", "activations", "head", "reference", "buffers")
 _FP32 = 4
 _GATHERED_LAYERS = 2  # The one at work and the one fetched ahead.
+_ZERO3_REUSE_DISTANCE = 1e9  # DeepSpeed's `stage3_max_reuse_distance`, in parameters.
 _ZERO3_SUBGROUP = 1e9  # DeepSpeed's `sub_group_size`: parameters updated at a time.
 
 
@@ -38,7 +39,8 @@ def moments(step: Step) -> list[Estimate]:
         moved = ("optimizer", "weights") if _shards_weights(step) else ("optimizer",)
         offloaded = sum(resident.pop(name) for name in moved) + step.trainable * _FP32 / _state_split(step)
     passing = {
-        "output head": _at_head(step),
+        "forward pass, output head": _at_head(step, backward=False),
+        "backward pass, output head": _at_head(step, backward=True),
         "backward pass, last layer": _at_layer(step, step.shape.layers - 1),
         "backward pass, first layer": _at_layer(step, 0),
         "backward pass, embeddings": _at_embeddings(step),
@@ -103,26 +105,30 @@ def _gathered(step: Step) -> float:
         return 0
     layer = step.layer_bytes if step.quantization else step.layer_parameters * step.compute
     adapters = step.trainable_per_layer * step.compute if step.rank else 0
-    return step.outer_parameters * step.compute + _GATHERED_LAYERS * (layer + adapters)
+    layers: float = _GATHERED_LAYERS
+    if step.sharding == "zero3":
+        # DeepSpeed keeps what it will need again soon: the last layers, between the forward and the backward pass.
+        layers = max(layers, _ZERO3_REUSE_DISTANCE / 2 / max(1.0, step.layer_parameters))
+    return step.outer_parameters * step.compute + min(layers, step.shape.layers) * (layer + adapters)
 
 
 def _layer_casts(step: Step) -> float:
     """Autocast's half-precision copy of one layer's trained weights."""
-    casts = step.autocast and step.trained > step.compute and step.sharding != "fsdp"
-    return step.trainable_per_layer * step.compute if casts else 0
+    return step.trainable_per_layer * step.compute if step.casts_weights else 0
 
 
 def _kept_by_layers(step: Step, layers: int) -> float:
     return layers * (activations.layer_input(step) if step.checkpointing else activations.layer_saved(step))
 
 
-def _at_head(step: Step) -> dict[str, float]:
+def _at_head(step: Step, backward: bool) -> dict[str, float]:
     layers = step.shape.layers
     final_norm = step.tokens * activations.norm_saved(step) + activations.layer_input(step)
     head = activations.head_working(step)
-    if not step.rank and step.head in ("chunked", "tiled"):
+    if backward and not step.rank and step.head in ("chunked", "tiled"):
         head += step.head_parameters * _FP32
-    casts = 0 if step.checkpointing else layers * _layer_casts(step)
+    # Autocast caches its casts until the forward pass ends, checkpointed or not.
+    casts = 0 if step.checkpointing and backward else layers * _layer_casts(step)
     return {
         "gradients": _gradients(step, 0),
         "activations": _kept_by_layers(step, layers) + final_norm,
@@ -140,7 +146,7 @@ def _at_layer(step: Step, below: int) -> dict[str, float]:
         held += activations.layer_input(step)  # In fp32 the first norm keeps this very tensor.
     if step.keeps_layer_gradients:
         held += 2 * (above - 1) * activations.layer_input(step)
-    largest = max(each.size for each in layer_linears(step.shape))
+    largest = max(each.size for each in step.linears)
     dequantized = largest * step.compute if step.quantization else 0
     # A weight's gradient is whole before it is added to the earlier ones, or split among the ranks.
     fresh = 0.0
@@ -159,8 +165,8 @@ def _at_layer(step: Step, below: int) -> dict[str, float]:
 
 def _at_embeddings(step: Step) -> dict[str, float]:
     """The embeddings' gradient is dense, and made whole before it joins an earlier one or the head's."""
-    joins = step.accumulates or step.shape.tied_embeddings or _state_split(step) > 1
-    fresh = step.head_parameters * step.trained if joins and not step.rank else 0
+    copies = (step.accumulates or _state_split(step) > 1) + (step.shape.tied_embeddings and step.head != "score")
+    fresh = 0 if step.rank else copies * step.head_parameters * step.trained
     return {
         "gradients": _gradients(step, 1) + fresh,
         "activations": activations.layer_input(step),

@@ -35,7 +35,7 @@ class Plan:
     peak_moment: str = ""  # Where in the step the peak falls.
     trainable_parameters: int = 0
     disk_gib: float = 0.0  # The kept checkpoints, one being written, and the final model.
-    steps: int | None = None  # None until the number of rows is known.
+    steps: int | None = None  # Approximate until the data is read, and None where its size is not known.
     step_seconds: float | None = None  # A rough estimate for rows of full length.
     total_seconds: float | None = None
     reasons: dict[str, str] = field(default_factory=dict)  # Why each other method and strategy lost.

@@ -8,6 +8,7 @@ from alignment.planning import costs, hardware, refusal, settings
 from alignment.planning.hardware import Machine
 from alignment.planning.host import GIB
 from alignment.planning.plan import Plan
+from alignment.planning.rows import approximate_rows
 from alignment.planning.search import Outcome, Trial, checkpointing_options, search, weigh
 from alignment.planning.settings import Strategy
 from alignment.planning.workload import Choice, accumulation
@@ -33,7 +34,7 @@ def choose(compose: Callable[[str | None], Recipe], rows: int | None = None) -> 
         raise UserError(obstacle)
     else:
         recipe, outcome, lost = asked, search(asked, machine), {}
-    plan = _plan(recipe, machine, outcome.best, costs.steps(recipe, rows))
+    plan = _plan(recipe, machine, outcome.best, costs.steps(recipe, rows or approximate_rows(recipe)))
     plan.reasons = lost | outcome.reasons
     if asked.method == "auto" and recipe.method != "full":
         plan.deviations.insert(

@@ -74,14 +74,13 @@ def checkpointing_options(recipe: Recipe) -> tuple[bool, ...]:
 
 def best_under(recipe: Recipe, machine: Machine, strategy: Strategy) -> Trial:
     """Recomputation only where no micro-batch fits without it; then the largest micro-batch that fits."""
-    failed = []
+    *larger, smallest = micro_batches(recipe, machine)
     for checkpointing in checkpointing_options(recipe):
-        for size in micro_batches(recipe, machine):
-            trial = weigh(recipe, machine, Choice(strategy, checkpointing, size))
-            if trial.fits:
-                return trial
-            failed.append(trial)
-    return min(reversed(failed), key=lambda trial: trial.peak_gib)
+        leanest = weigh(recipe, machine, Choice(strategy, checkpointing, smallest))
+        if leanest.fits:
+            trials = (weigh(recipe, machine, Choice(strategy, checkpointing, size)) for size in larger)
+            return next((trial for trial in trials if trial.fits), leanest)
+    return leanest
 
 
 def search(recipe: Recipe, machine: Machine, offload: bool = True) -> Outcome:

@@ -1,6 +1,7 @@
 """Everything about one training step that decides its memory. Sizes are bytes per element."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from alignment.recipe.shape import Shape
 
@@ -60,6 +61,7 @@ class Step:
     head: str = "chunked"  # chunked (ours), tiled (TRL's), full (every logit at once) or score (no vocabulary).
     head_block: int | None = None  # Words in one block of our head's logits. None: the whole vocabulary.
     repeats_keys: bool = False  # Grouped keys and values are copied for each query head.
+    joins_rows: bool = False  # Attention runs row by row, and the outputs are copied into one tensor.
     attention_matrix: bool = False  # Scores of length x length are kept, as eager attention does.
 
     sharding: str = "none"
@@ -72,65 +74,78 @@ class Step:
     fp32_residual: bool = False
     keeps_layer_gradients: bool = False
 
-    @property
+    @cached_property
     def residual(self) -> int:
         """The stream between layers has the dtype of the embeddings, unless something widens it."""
         return 4 if self.fp32_residual else self.compute if self.sharding == "fsdp" else self.weight
 
-    @property
+    @cached_property
     def trained(self) -> int:
         """Bytes of a trained parameter, and of its gradient."""
         return self.adapter if self.rank else self.weight
 
-    @property
+    @cached_property
     def uses_deepspeed(self) -> bool:
         return self.sharding in ("zero2", "zero3")
 
-    @property
+    @cached_property
     def tokens(self) -> int:
         return self.sequences * self.length
 
-    @property
+    @cached_property
     def head_parameters(self) -> int:
         return self.shape.vocab_size * (self.shape.embedding_dim or self.shape.hidden_size)
 
-    @property
+    @cached_property
     def parameters(self) -> int:
         """Of the base model as loaded: a reward model has no vocabulary head."""
         dropped = self.head == "score" and not self.shape.tied_embeddings
         return self.shape.parameters - (self.head_parameters if dropped else 0)
 
-    @property
+    @cached_property
     def outer_parameters(self) -> int:
         """Embeddings and head, which are never quantized."""
         return self.head_parameters * (1 if self.shape.tied_embeddings or self.head == "score" else 2)
 
-    @property
+    @cached_property
     def layer_parameters(self) -> float:
         """Taken from the total, so that it also holds for layers that `layer_linears` describes badly."""
         return max(0, self.parameters - self.outer_parameters) / self.shape.layers
 
-    @property
+    @cached_property
+    def linears(self) -> list[Linear]:
+        return layer_linears(self.shape)
+
+    @cached_property
     def adapted(self) -> list[Linear]:
         if not self.rank:
             return []
-        return [each for each in layer_linears(self.shape) if self.targets is None or each.name in self.targets]
+        return [each for each in self.linears if self.targets is None or each.name in self.targets]
 
-    @property
+    @cached_property
+    def trained_linears(self) -> list[Linear]:
+        return self.adapted if self.rank else self.linears
+
+    @cached_property
+    def casts_weights(self) -> bool:
+        """Whether trained weights are wider than the arithmetic. FSDP's are gathered already cast."""
+        return self.autocast and self.trained > self.compute and self.sharding != "fsdp"
+
+    @cached_property
     def trainable(self) -> int:
         if not self.rank:
             return self.parameters
         return self.shape.layers * self.rank * sum(each.inputs + each.outputs for each in self.adapted)
 
-    @property
+    @cached_property
     def layer_bytes(self) -> float:
         """One layer's base weights, as stored."""
         return self.layer_parameters * (QUANTIZED_BYTES[self.quantization] if self.quantization else self.weight)
 
-    @property
+    @cached_property
     def base_bytes(self) -> float:
         return self.outer_parameters * self.weight + self.shape.layers * self.layer_bytes
 
-    @property
+    @cached_property
     def trainable_per_layer(self) -> float:
         return self.trainable / self.shape.layers if self.rank else self.layer_parameters

@@ -81,11 +81,13 @@ def build_step(recipe: Recipe, machine: Machine, choice: Choice) -> Step:
         checkpointing=choice.checkpointing,
         head="score" if recipe.stage == "reward" else "chunked" if shares else "tiled",
         head_block=CPU_HEAD_BLOCK if machine.is_cpu else None,
+        joins_rows=sdpa and shares,
         repeats_keys=sdpa and not (shares and machine.is_cpu),
         # transformers' own forward pass takes eager attention where scores are soft-capped.
         attention_matrix=sdpa and not shares and recipe.model.shape.family in _SOFT_CAPPED,
         sharding=choice.strategy.sharding,
         world_size=machine.world_size,
         offload=choice.strategy.offload,
+        bucket=recipe.model.shape.hidden_size**2,  # What transformers makes of `reduce_bucket_size: auto`.
         device=machine.device,
     )

@@ -160,6 +160,14 @@ def test_steps_count_the_ragged_one(planned):
     assert planned(f"{ZEPHYR} hw=a40 train.max_steps=5", rows=257)[1].steps == 5
 
 
+def test_steps_are_approximated_before_the_data_is_read(planned, tmp_path):
+    (tmp_path / "pairs.jsonl").write_text('{"prompt": "a", "chosen": "b", "rejected": "c"}\n' * 100)
+    own = f"model=zephyr hw=a40 data.path={tmp_path}/pairs.jsonl data.eval_fraction=0.2 train.global_batch=8"
+    assert [planned(f"{stage} {own} train.epochs=1")[1].steps for stage in ("dpo", "kto")] == [10, 20]
+    assert planned(f"{ZEPHYR} hw=a40 data=ultrafeedback train.epochs=1")[1].steps == 478
+    assert planned(f"{ZEPHYR} hw=a40 data.path=someone/unknown")[1].steps is None
+
+
 def test_replanning_gets_leaner_until_nothing_is_left(planned):
     recipe, plan = planned(f"{ZEPHYR} hw=v100_32g hw.devices=2")
     chain = [plan]

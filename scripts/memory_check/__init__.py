@@ -1,0 +1,1 @@
+"""The three comparisons behind scripts/check_memory.py."""

@@ -1,0 +1,98 @@
+"""The settings at which our own step is traced and run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from alignment.recipe.compose import Request
+from alignment.recipe.schema import Recipe
+from alignment.recipe.shape import Shape
+
+
+@dataclass(frozen=True)
+class Case:
+    stage: str
+    model: str
+    method: str
+    micro_batch: int
+    length: int
+    checkpointing: bool
+    precision: str = "bf16"
+    extra: tuple[str, ...] = ()
+
+    @property
+    def id(self) -> str:
+        parts = [self.stage, self.model, self.method, self.precision, f"{self.micro_batch}x{self.length}"]
+        return " ".join([*parts, *(["checkpointing"] if self.checkpointing else []), *self.extra])
+
+    def overrides(self) -> list[str]:
+        return [
+            f"model={self.model}",
+            f"method={self.method}",
+            "hw=cpu",
+            f"hw.precision={self.precision}",
+            f"hw.micro_batch={self.micro_batch}",
+            f"hw.checkpointing={self.checkpointing}",
+            f"train.max_length={self.length}",
+            "train.max_prompt_length=null",
+            *self.extra,
+        ]
+
+    def recipe(self) -> Recipe:
+        return Request(self.stage, self.overrides()).compose()
+
+    def result(self, predicted_gib: float, observed_gib: float) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "stage": self.stage,
+            "predicted_gib": round(predicted_gib, 3),
+            "observed_gib": round(observed_gib, 3),
+            "error": round(predicted_gib / observed_gib - 1, 4),
+        }
+
+
+# Every stage at both sizes, and between them each method with and without checkpointing.
+TRACED = (
+    Case("sft", "zephyr", "full", 2, 2048, checkpointing=False),
+    Case("reward", "llama2_7b", "lora", 2, 1024, checkpointing=False),
+    Case("dpo", "zephyr", "qlora", 8, 1024, checkpointing=True),
+    Case("kto", "qwen2_5_7b", "full", 8, 1024, checkpointing=True),
+    Case("sft", "llama2_70b", "qlora", 1, 2048, checkpointing=False),
+    Case("reward", "llama2_70b", "full", 4, 1024, checkpointing=True),
+    Case("dpo", "tulu3_70b", "full", 1, 2048, checkpointing=False),
+    Case("kto", "llama2_70b", "lora", 16, 2048, checkpointing=True),
+)
+MEASURED = (
+    Case("sft", "smollm2_135m", "full", 4, 512, checkpointing=False, precision="fp32"),
+    Case("reward", "smollm2_135m", "full", 2, 512, checkpointing=True, precision="fp32"),
+    Case("dpo", "smollm2_135m", "lora", 2, 512, checkpointing=False, precision="fp32"),
+    Case("kto", "smollm2_135m", "qlora", 4, 512, checkpointing=False, precision="fp32"),
+)
+# Few tokens on a wider model, so that the state which a strategy splits is most of the memory.
+SHARDED = tuple(
+    Case("sft", "smollm2_360m", "full", 1, 256, False, "fp32", ("hw.devices=2", f"hw.sharding={sharding}"))
+    for sharding in ("ddp", "zero2", "zero3", "fsdp")
+)
+
+
+def transformers_config(shape: Shape) -> Any:
+    """A config of these dimensions. Each family reads the names that it knows."""
+    from transformers import CONFIG_MAPPING
+
+    config_class = CONFIG_MAPPING[shape.family]
+    sizes = {
+        "hidden_size": shape.hidden_size,
+        "word_embed_proj_dim": shape.embedding_dim or shape.hidden_size,
+        "intermediate_size": shape.intermediate_size,
+        "ffn_dim": shape.intermediate_size,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+        "vocab_size": shape.vocab_size,
+        "max_position_embeddings": shape.max_positions,
+        "tie_word_embeddings": shape.tied_embeddings,
+        "dropout": 0.0,
+    }
+    default = config_class()
+    known = {name: value for name, value in sizes.items() if hasattr(default, name)}
+    return config_class(**known, num_labels=1, pad_token_id=0)
