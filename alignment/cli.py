@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from alignment import __version__
+from alignment.console import quiet_libraries
 from alignment.errors import RunFailed, UserError, suggest
 from alignment.recipe.schema import STAGES
 
@@ -25,6 +26,7 @@ _STAGE_HELP = {
 
 def main(argv: list[str] | None = None) -> int:
     """Exit status: 0 done, 2 the input is wrong or does not fit, 1 the run failed."""
+    quiet_libraries()
     try:
         args = _parse(sys.argv[1:] if argv is None else argv)
         return args.run(args) or 0
@@ -63,6 +65,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     for stage in STAGES:
         sub = composing(stage, _train, _STAGE_HELP[stage])
         sub.add_argument("--multirun", "-m", action="store_true", help="run every combination of key=a,b values")
+        sub.add_argument("--slurm", type=Path, metavar="FILE", help="write a script for sbatch instead of training")
     sub = composing("plan", _plan, "say what would run and whether it fits")
     sub.add_argument("--json", action="store_true", help="print one JSON object")
     sub = composing("data", _data, "show what would be trained on")
@@ -91,9 +94,13 @@ def _request(args: argparse.Namespace) -> "Request":
 
 
 def _train(args: argparse.Namespace) -> int:
-    from alignment import jobs
+    from alignment import by_hand, jobs, slurm, sweeps
 
-    return jobs.sweep(_request(args)) if args.multirun else jobs.train(_request(args))
+    if args.slurm:
+        return slurm.write_script(_request(args), args.slurm, args.multirun)
+    if by_hand.is_launched():
+        return by_hand.train(_request(args))
+    return sweeps.sweep(_request(args)) if args.multirun else jobs.train(_request(args))
 
 
 def _plan(args: argparse.Namespace) -> int:

@@ -12,6 +12,10 @@ class RunFailed(Exception):
     """Training went wrong after it began. The message names the cause and the likely cure. Exit status 1."""
 
 
+class OutOfMemory(RunFailed):
+    """A device ran out of memory. A leaner plan may still work."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of `known`, or all of them when none is near."""
     by_lower = {name.lower(): name for name in sorted(known)}

@@ -15,8 +15,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 from alignment.data.tokenizer import Chat
 from alignment.errors import UserError
 from alignment.models.adapters import Adapter, lora_targets
-from alignment.models.shared_prefix import obstacle
 from alignment.models.sharded import editing, full_shape
+from alignment.models.shared_prefix import obstacle
 from alignment.planning.plan import Plan
 from alignment.recipe.origin import Origin
 from alignment.recipe.quantization import base_quantization
@@ -33,12 +33,21 @@ class Start:
     plain_because: str | None  # Why the shared-prefix forward is off, if it is.
 
 
+def load_config(recipe: Recipe, origin: Origin) -> Any:
+    with _explained(origin.base):
+        return AutoConfig.from_pretrained(
+            origin.base, revision=origin.revision, trust_remote_code=recipe.model.trust_remote_code
+        )
+
+
+def plain_path_reason(recipe: Recipe, config: Any) -> str | None:
+    return obstacle(config) if recipe.hw.share_prefixes else "hw.share_prefixes is false"
+
+
 def load_start(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, training: bool = True) -> Start:
     """The result computes exactly what `origin` did, whatever method comes next."""
-    trust = recipe.model.trust_remote_code
-    with _explained(origin.base):
-        config = AutoConfig.from_pretrained(origin.base, revision=origin.revision, trust_remote_code=trust)
-    plain_because = obstacle(config) if plan.share_prefixes or recipe.hw.share_prefixes else "hw.share_prefixes=false"
+    config = load_config(recipe, origin)
+    plain_because = plain_path_reason(recipe, config)
     quantization = base_quantization(recipe, origin)
     stays_quantized = recipe.method in ("qlora", "int8")
     if quantization and not stays_quantized and plan.sharding in ("zero3", "fsdp") and training:
@@ -64,7 +73,7 @@ def load_start(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, training:
             attn_implementation=_attention(config, plan, fast=plain_because is None),
             device_map=_device_map(plan, training),
             use_safetensors=True,
-            trust_remote_code=trust,
+            trust_remote_code=recipe.model.trust_remote_code,
             output_loading_info=True,
             **options,
         )
@@ -150,7 +159,10 @@ def _explained(base: str) -> Iterator[None]:
         reason = str(error).strip().splitlines()[0]
         cure = "Check that it is a whole model, with weights in safetensors; pickled weights are never loaded."
         if "trust_remote_code" in str(error):
-            reason, cure = "it needs its repository's own Python code.", "Read it, then add model.trust_remote_code=true."
+            reason, cure = (
+                "it needs its repository's own Python code.",
+                "Read it, then add model.trust_remote_code=true.",
+            )
         raise UserError(f"Cannot load '{base}': {reason} {cure}") from None
     finally:
         transformers.logging.set_verbosity(verbosity)

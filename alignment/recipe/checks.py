@@ -13,7 +13,7 @@ from alignment.recipe.schema import METHODS, Recipe, listed
 _POSITIVE = (
     "train.global_batch train.lr train.epochs train.max_steps train.max_length train.max_prompt_length "
     "train.adam_epsilon train.log_steps train.save_steps train.save_minutes train.keep_checkpoints lora.r lora.alpha "
-    "loss.beta loss.desirable_weight loss.undesirable_weight eval.max_new_tokens"
+    "loss.beta loss.desirable_weight loss.undesirable_weight eval.rows eval.max_new_tokens"
 )
 _NOT_NEGATIVE = "train.warmup_steps train.weight_decay train.max_grad_norm train.seed eval.samples"
 _FRACTIONS = {"train.warmup_ratio": 1.0, "lora.dropout": 1.0, "loss.label_smoothing": 0.5}

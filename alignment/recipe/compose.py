@@ -4,7 +4,7 @@ From weakest to strongest: stage, size, method, data, model, hardware, the user'
 A group's file may hold `stages: {STAGE or all: ...}`, and `full:` and `adapter:` blocks, which apply when they match.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +69,14 @@ class Request:
         check_recipe(recipe)
         return recipe
 
+    def adding(self, *more: str) -> "Request":
+        return replace(self, overrides=[*self.overrides, *more])
+
+    def arguments(self) -> list[str]:
+        """What follows `alignment` in a command that asks for this."""
+        flags = [f"--config-dir={folder}" for folder in self.config_dirs]
+        return [self.stage, *self.overrides, *flags, *([f"--recipe={self.recipe_file}"] if self.recipe_file else [])]
+
     def _user_layers(self, groups: Groups) -> list[Layer]:
         layers = []
         if self.recipe_file:
@@ -132,7 +140,9 @@ def _model_layer(groups: Groups, choice: str | None, has_path: bool) -> Layer:
 def _hardware_layer(groups: Groups, choice: str) -> Layer:
     layer = groups.load("hw", choice)
     if strays := sorted(set(layer) - {"hw"}):
-        raise UserError(f"hw/{choice}.yaml sets '{strays[0]}', but hardware may not change the recipe. Remove it there.")
+        raise UserError(
+            f"hw/{choice}.yaml sets '{strays[0]}', but hardware may not change the recipe. Remove it there."
+        )
     return merged(layer, {"hw": {"name": choice}})
 
 

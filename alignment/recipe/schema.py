@@ -75,6 +75,7 @@ class Loss:
 @dataclass
 class Eval:
     enabled: bool = True  # Close the run with an evaluation on held-out prompts.
+    rows: int = 2000  # Held-out rows scored, at most.
     samples: int = 3  # Held-out prompts answered before and after training.
     max_new_tokens: int = 64  # Length limit of those replies.
 

@@ -1,0 +1,62 @@
+# make dpo MODEL=zephyr HW=a100_40g [GPUS=4] [METHOD=qlora] [DATA=name-or-path] [OUT=folder] [ARGS="train.lr=1e-6"]
+# make sft | reward | kto ...    make plan | data | show STAGE=dpo ...    make install | test | lint | doctor
+PYTHON ?= python3
+VENV ?= .venv
+STAGE ?= dpo
+STAGES := sft reward dpo kto
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+# Only the command line counts: NAME, DATA and the like are common in people's environments.
+given = $(if $(filter command line,$(origin $(1))),$(value $(1)))
+quote = '$(subst ','\'',$(1))'
+key = $(if $(call given,$(2)),$(call quote,$(1)=$(call given,$(2))))
+# A value with a slash or a dot, or that names a folder with something in it, is a path or a Hub id.
+is_path = $(or $(findstring /,$(1)),$(findstring .,$(1)),$(shell test -d $(call quote,$(1)) && echo yes))
+choice_or_path = $(if $(call given,$(2)),$(call key,$(1)$(if $(call is_path,$(call given,$(2))),.path),$(2)))
+OVERRIDES = $(call choice_or_path,model,MODEL) $(call choice_or_path,data,DATA) $(call key,hw,HW) \
+	$(call key,hw.devices,GPUS) $(call key,method,METHOD) $(call key,output_dir,OUT) $(call given,ARGS)
+unexport MODEL DATA HW GPUS METHOD OUT ARGS
+
+.PHONY: help $(STAGES) plan data show list doctor install install-flash-attn test test-slow test-gpu lint docs
+
+help:
+	@sed -n '1,2s/^# //p' Makefile
+
+$(STAGES): $(INSTALLED)
+	@$(BIN)/alignment $@ $(OVERRIDES)
+
+plan data show: $(INSTALLED)
+	@$(BIN)/alignment $@ $(STAGE) $(OVERRIDES)
+
+list doctor: $(INSTALLED)
+	@$(BIN)/alignment $@
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	@$(PYTHON) scripts/install.py $(VENV) >&2
+	@touch $@
+
+# flash-attn compiles against the installed torch, so it cannot be built in isolation.
+install-flash-attn: $(INSTALLED)
+	$(BIN)/python -m pip install setuptools wheel
+	$(BIN)/python -m pip install --no-build-isolation 'flash-attn>=2.7,<3'
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+test-slow: $(INSTALLED)
+	$(BIN)/python -m pytest -m slow
+
+test-gpu: $(INSTALLED)
+	$(BIN)/python -m pytest -m gpu
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(INSTALLED)
+	$(BIN)/python scripts/recipe_keys.py
+	$(BIN)/python scripts/hardware_table.py

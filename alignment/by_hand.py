@@ -1,0 +1,60 @@
+"""Training under the user's own `accelerate launch`, where every rank runs the command.
+
+The launcher decides ranks and strategy. Rank 0 is the front end, and then all ranks work as usual.
+"""
+
+import contextlib
+import os
+from datetime import timedelta
+
+from alignment import jobs, signals
+from alignment.errors import UserError
+from alignment.planning.display import plan_summary
+from alignment.recipe.compose import Request
+from alignment.runs import Run
+
+
+def is_launched() -> bool:
+    return "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def launcher_overrides() -> list[str]:
+    ranks = int(os.environ["WORLD_SIZE"])
+    devices = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    sharding = "ddp" if ranks > 1 else "none"
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+        sharding = f"zero{os.environ.get('ACCELERATE_DEEPSPEED_ZERO_STAGE')}"
+    elif os.environ.get("ACCELERATE_USE_FSDP") == "true":
+        sharding = "fsdp"
+    return [f"hw.devices={devices}", f"hw.nodes={ranks // devices}", f"hw.sharding={sharding}"]
+
+
+def train(request: Request) -> int:
+    import torch.distributed as dist
+
+    from alignment.worker import work
+
+    # The process group belongs to the strategy and starts later. Until then the ranks share the launcher's store.
+    store, rank, _ = next(dist.rendezvous("env://", timeout=timedelta(hours=4)))
+    if rank:
+        folder = store.get("alignment/run").decode()
+        if folder:
+            with signals.stopping_through((run := Run(folder)).stop_file):
+                work(run)
+        return 0
+    with contextlib.ExitStack() as stack:
+        needs_training = False
+        try:
+            started = launcher_overrides()
+            for pin in request.overrides:
+                if any(pin != own and pin.partition("=")[0] == own.partition("=")[0] for own in started):
+                    raise UserError(f"{pin} disagrees with the launcher, which started {' '.join(started)}. Remove it.")
+            run, recipe, plan = jobs.decide(request.adding(*started))
+            print(plan_summary(recipe, plan), flush=True)
+            needs_training = stack.enter_context(jobs.open_run(run, recipe, plan))
+        finally:
+            store.set("alignment/run", str(run.folder) if needs_training else "")
+        if needs_training:
+            with signals.stopping_through(run.stop_file):
+                work(run)
+        return jobs.finish(run, recipe, plan)

@@ -1,0 +1,80 @@
+"""The checkpoints of a run as folders: sealing one, finding the last whole one, removing old ones."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from alignment.files import file_hash, publish, remove_folder
+
+_MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    step: int
+    sharding: str
+    world_size: int
+
+
+def folder_for(checkpoints: Path, step: int) -> Path:
+    return checkpoints / f"step-{step:06d}"
+
+
+def seal(partial: Path, checkpoint: Checkpoint, keep: int) -> None:
+    """Record every file's hash, give the folder its name, and only then remove the oldest."""
+    files = {str(file.relative_to(partial)): file_hash(file) for file in sorted(partial.rglob("*")) if file.is_file()}
+    facts = {"step": checkpoint.step, "sharding": checkpoint.sharding, "world_size": checkpoint.world_size}
+    (partial / _MANIFEST).write_text(json.dumps({**facts, "files": files}, indent=2))
+    publish(partial, checkpoint.folder)
+    earlier = [folder for folder in _newest_first(checkpoint.folder.parent) if _step(folder) <= checkpoint.step]
+    for folder in earlier[keep:]:
+        remove_folder(folder)
+
+
+def read(folder: Path) -> Checkpoint:
+    manifest = _manifest(folder)
+    return Checkpoint(folder, manifest["step"], manifest["sharding"], manifest["world_size"])
+
+
+def last_whole(checkpoints: Path) -> tuple[Checkpoint | None, list[str]]:
+    """The newest checkpoint whose files all match their hashes, and a line for each one passed over."""
+    passed_over = []
+    for folder in _newest_first(checkpoints):
+        if not (damage := _damage(folder)):
+            return read(folder), passed_over
+        passed_over.append(f"Passing over checkpoint {folder.name}: {damage}.")
+    return None, passed_over
+
+
+def _step(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))
+
+
+def _newest_first(checkpoints: Path) -> list[Path]:
+    folders = [folder for folder in checkpoints.glob("step-*") if folder.name.removeprefix("step-").isdigit()]
+    return sorted(folders, key=_step, reverse=True)
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / _MANIFEST).read_text())
+
+
+def _damage(folder: Path) -> str | None:
+    try:
+        files, step = _manifest(folder)["files"], read(folder).step
+    except (OSError, ValueError, KeyError):
+        return f"{_MANIFEST} is missing or damaged"
+    if step != _step(folder):
+        return f"it holds step {step}"
+    for name, digest in files.items():
+        if not (folder / name).is_file():
+            return f"{name} is missing"
+        if file_hash(folder / name) != digest:
+            return f"{name} is damaged"
+    # DeepSpeed unpickles whatever files it finds, so it may find only those that were hashed.
+    for file in folder.rglob("*.pt"):
+        if str(file.relative_to(folder)) not in files:
+            return f"{file.name} was not written by this run"
+    return None

@@ -1,0 +1,159 @@
+"""A training command from start to finish: compose, plan, prepare, train, evaluate."""
+
+import contextlib
+import gc
+import importlib.util
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from alignment import hub, launch
+from alignment.errors import OutOfMemory, RunFailed, UserError
+from alignment.files import remove_folder
+from alignment.planning.display import plan_summary
+from alignment.planning.hardware import has_card, require_present
+from alignment.planning.plan import Plan
+from alignment.planning.planner import choose, smaller
+from alignment.recipe.compose import Request
+from alignment.recipe.hardware_schema import Hardware
+from alignment.recipe.identity import experiment_id
+from alignment.recipe.schema import Recipe, listed
+from alignment.runs import Run
+
+# The exit status of a run that saved and left because it was asked to: sysexits' "try again later".
+STOPPED = 75
+
+
+def train(request: Request) -> int:
+    run, recipe, plan = decide(request)
+    launch.check_nodes(recipe.hw)
+    if recipe.hw.node_rank:
+        # Node 0 writes the directory, and the ranks meet only after it has.
+        launch.launch(run, plan, recipe.hw)
+        return 0 if run.model.is_dir() else STOPPED
+    print(plan_summary(recipe, plan), flush=True)
+    with open_run(run, recipe, plan) as needs_training:
+        if needs_training:
+            _train_replanning(run, recipe, plan)
+        return finish(run, recipe, plan)
+
+
+def decide(request: Request) -> tuple[Run, Recipe, Plan]:
+    """Everything that can be settled, or refused, without loading or writing anything."""
+    asked = request.compose()
+    run = Run(output_dir(asked))
+    # On other hardware `auto` could come to another method, which would be another experiment.
+    if asked.method == "auto" and run.has_progress():
+        request = request.adding(f"method={run.record()['method']}")
+    recipe, plan = choose(request.compose)
+    if recipe.smoke:
+        return run, *_rehearse(recipe, plan)
+    require_present(recipe.hw)
+    if not plan.fits:
+        raise UserError(plan.refusal)
+    if recipe.hub.push:
+        hub.check_can_push(recipe.hub.push)
+    _check_reporters(recipe)
+    return run, recipe, plan
+
+
+def output_dir(recipe: Recipe) -> Path:
+    if recipe.output_dir:
+        return Path(recipe.output_dir).expanduser()
+    name = Path(str(recipe.model.path)).name if recipe.model.name == "custom" else recipe.model.name
+    # A rehearsal is run to see it run, so it never finds itself already finished.
+    tag = f"smoke-{time.strftime('%Y%m%d-%H%M%S')}" if recipe.smoke else experiment_id(recipe)[:8]
+    return Path("runs", f"{recipe.stage}-{name}-{tag}")
+
+
+def _rehearse(recipe: Recipe, plan: Plan) -> tuple[Recipe, Plan]:
+    from alignment.inputs import rehearsal
+
+    print(plan_summary(recipe, plan) if plan.fits else f"At full size this would not run: {plan.refusal}")
+    _check_reporters(recipe)
+    tiny = rehearsal(recipe)
+    if not has_card(recipe.hw) or (recipe.hw.nodes > 1 and recipe.hw.node_rank is None):
+        tiny.hw = Hardware(name="cpu", device="cpu", share_prefixes=recipe.hw.share_prefixes)
+    tiny, plan = choose(lambda method: tiny)
+    print(f"\nRehearsing it here for two steps, on a tiny random model and {tiny.data.path}:")
+    return tiny, plan
+
+
+def _check_reporters(recipe: Recipe) -> None:
+    for name in listed(recipe.report_to):
+        if importlib.util.find_spec(name) is None:
+            raise UserError(f"report_to={name} needs a package that is not installed: pip install {name}")
+
+
+@contextlib.contextmanager
+def open_run(run: Run, recipe: Recipe, plan: Plan) -> Iterator[bool]:
+    """Holds the directory, readies it, and records a failure in it. Yields whether there is training left to do."""
+    from alignment import opening
+    from alignment.data.report import summary_text
+    from alignment.inputs import gather_inputs
+
+    if run.has_progress():
+        opening.check_same_recipe(run, recipe)
+    inputs = gather_inputs(recipe)
+    print(summary_text(inputs.data, inputs.chat, samples=0), flush=True)
+    with run.locked():
+        if run.has_progress():
+            opening.check_same_recipe(run, recipe)
+            opening.check_same_inputs(run, inputs)
+        else:
+            opening.create(run, recipe, plan, inputs)
+        if run.model.is_dir():
+            print(f"The run in {run.folder} has finished training, and is left as it is.")
+            yield False
+            return
+        opening.set_out(run, recipe, plan)
+        try:
+            yield True
+        except BaseException as error:
+            if not run.model.is_dir():
+                # A full disk may be the very failure, and must not hide its own message.
+                with contextlib.suppress(OSError):
+                    status = "failed" if isinstance(error, Exception) else "interrupted"
+                    run.update(status=status, error=str(error) or type(error).__name__)
+            raise
+
+
+def _train_replanning(run: Run, recipe: Recipe, plan: Plan) -> None:
+    from alignment.opening import set_out
+
+    while True:
+        try:
+            return launch.launch(run, plan, recipe.hw)
+        except OutOfMemory as error:
+            # Other nodes were started with this plan, and would not follow a change.
+            leaner = smaller(recipe, plan) if plan.nodes == 1 else None
+            if leaner is None:
+                raise RunFailed(
+                    f"Out of memory ({error}). Check that nothing else uses the cards, then raise hw.margin, lower "
+                    "train.max_length or choose a leaner method."
+                ) from None
+        # Outside the handler, whose traceback holds the failed model.
+        gc.collect()
+        plan = leaner
+        print(f"Out of memory. Trying again with the same global batch:\n{plan_summary(recipe, plan)}")
+        set_out(run, recipe, plan)
+
+
+def finish(run: Run, recipe: Recipe, plan: Plan) -> int:
+    from alignment.results.evaluate import evaluate, evaluation_text
+
+    if not run.model.is_dir():
+        run.update(status="interrupted")
+        print(f"Stopped, with a checkpoint in {run.checkpoints}. Run the same command to resume.")
+        return STOPPED
+    if run.record()["status"] != "finished":
+        run.update(status="trained")
+        remove_folder(run.checkpoints)
+        if recipe.eval.enabled:
+            gc.collect()
+            print(evaluation_text(evaluate(run, recipe, plan)))
+        run.update(status="finished")
+    if recipe.hub.push and not recipe.smoke:
+        print(f"Uploaded to {hub.push(run.model, recipe.hub.push, recipe.hub.private)}")
+    print(f"Model: {run.model}")
+    return 0

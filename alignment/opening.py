@@ -1,0 +1,114 @@
+"""Makes a run directory ready for the workers: a new one, or one to resume. A refusal changes nothing in it."""
+
+import dataclasses
+import importlib.metadata
+import shutil
+from typing import Any
+
+from alignment import checkpoints
+from alignment.errors import UserError
+from alignment.files import building, write_atomically
+from alignment.inputs import Inputs
+from alignment.models.fingerprint import fingerprint
+from alignment.planning.plan import Plan
+from alignment.recipe.identity import experiment
+from alignment.recipe.schema import Recipe
+from alignment.recipe.typed import to_yaml
+from alignment.runs import Run, write_json
+
+_PACKAGES = ("alignment-recipes", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "bitsandbytes")
+_DEEPSPEED = ("zero2", "zero3")
+_ELSEWHERE = "Restore it to resume, or choose another output_dir."
+
+
+def check_same_recipe(run: Run, recipe: Recipe) -> None:
+    stored, asked = experiment(run.recipe()), experiment(recipe)
+    keys = [key for key in {**stored, **asked} if stored.get(key) != asked.get(key)]
+    if keys:
+        lines = "".join(f"\n  {key}: was {_shown(stored.get(key))}, now {_shown(asked.get(key))}" for key in keys)
+        raise UserError(f"'{run.folder}' holds a run of a different recipe. {_ELSEWHERE}{lines}")
+
+
+def check_same_inputs(run: Run, inputs: Inputs) -> None:
+    record = run.record()
+    if record["data"]["digest"] != inputs.data.digest:
+        was, now = (
+            f"{each['train_rows']} rows of {each['read']} read" for each in (record["data"], inputs.data.summary)
+        )
+        raise UserError(
+            f"The data has changed since the run in '{run.folder}' began: it was {record['data']['digest'][:12]} "
+            f"({was}), and is now {inputs.data.digest[:12]} ({now}). {_ELSEWHERE}"
+        )
+    # A Hub model is read at the commit that the run recorded, so only a folder can change under it.
+    if record["weights"] != fingerprint(run.origin()):
+        raise UserError(f"The starting model has changed since the run in '{run.folder}' began. {_ELSEWHERE}")
+
+
+def create(run: Run, recipe: Recipe, plan: Plan, inputs: Inputs) -> None:
+    _check_disk(run, plan.disk_gib)
+    with building(run.data) as folder:
+        shutil.copytree(inputs.data.folder, folder, dirs_exist_ok=True)
+    with building(run.tokenizer) as folder:
+        inputs.chat.tokenizer.save_pretrained(folder)
+    write_atomically(run.recipe_file, to_yaml(recipe))
+    link = {"stage": recipe.stage, "method": recipe.method, "experiment_id": plan.experiment_id}
+    run.update(
+        status="running",
+        **link,
+        packages={name: _version(name) for name in (*_PACKAGES, "deepspeed", "flash-attn")},
+        data=inputs.data.summary,
+        tokens={"stop_ids": inputs.chat.stop_ids, "new_ids": inputs.chat.new_ids},
+        origin=dataclasses.asdict(inputs.origin),
+        weights=fingerprint(inputs.origin),
+        chain=[*inputs.origin.chain, {**link, "from": recipe.model.path}],
+    )
+
+
+def set_out(run: Run, recipe: Recipe, plan: Plan) -> None:
+    """Choose where training begins, and write down how it will be carried out."""
+    checkpoint, passed_over = checkpoints.last_whole(run.checkpoints)
+    for line in passed_over:
+        print(line)
+    if checkpoint:
+        _check_portable(checkpoint, plan)
+        _check_disk(run, plan.checkpoint_gib)
+        print(f"Resuming from step {checkpoint.step} ({checkpoint.folder}).")
+    elif run.metrics():
+        print("There is no whole checkpoint, so training starts again from step 0.")
+    run.clear_leftovers()
+    deviations = list(dict.fromkeys([*(run.record().get("deviations", []) if checkpoint else []), *plan.deviations]))
+    write_atomically(run.recipe_file, to_yaml(recipe))
+    write_json(run.plan_file, plan.to_dict())
+    run.update(status="running", error=None, deviations=deviations, resumes_from=checkpoint and checkpoint.folder.name)
+
+
+def _check_portable(checkpoint: checkpoints.Checkpoint, plan: Plan) -> None:
+    was, now = (checkpoint.sharding, checkpoint.world_size), (plan.sharding, plan.world_size)
+    if was != now and {checkpoint.sharding, plan.sharding} & set(_DEEPSPEED):
+        cure = "hw.sharding=none, ddp or fsdp"
+        if checkpoint.sharding in _DEEPSPEED:
+            cure = f"hw.sharding={checkpoint.sharding} on {checkpoint.world_size} device(s)"
+        raise UserError(
+            f"The checkpoint was written under {was[0]} on {was[1]} device(s), and this plan is {now[0]} on {now[1]}. "
+            f"DeepSpeed's shards load only as they were saved. Resume with {cure}, or choose another output_dir."
+        )
+
+
+def _check_disk(run: Run, needed_gib: float) -> None:
+    free = shutil.disk_usage(run.folder).free / 2**30
+    if free < needed_gib:
+        raise UserError(
+            f"This run needs {needed_gib:.1f} GiB of disk for checkpoints and its model, and '{run.folder}' has "
+            f"{free:.1f} GiB free. Free some, choose another output_dir, or set train.keep_checkpoints=1."
+        )
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None

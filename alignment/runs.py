@@ -1,0 +1,103 @@
+"""The run directory. The front end writes it once; workers, resume and evaluation only read it."""
+
+import fcntl
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from alignment.errors import UserError
+from alignment.files import write_atomically
+from alignment.recipe.origin import Origin
+from alignment.recipe.schema import Recipe
+from alignment.recipe.typed import from_yaml
+
+FORMAT = 1
+
+
+class Run:
+    """`status` in run.json is one of: running, interrupted, failed, trained (model/ is whole), finished."""
+
+    def __init__(self, folder: Path | str) -> None:
+        self.folder = folder = Path(folder).resolve()
+        self.record_file = folder / "run.json"
+        self.recipe_file = folder / "recipe.yaml"
+        self.plan_file = folder / "plan.json"
+        self.metrics_file = folder / "metrics.jsonl"
+        self.eval_file = folder / "eval.json"
+        self.stop_file = folder / ".stop"  # Asks the workers to save at the next step and leave.
+        self.failure_file = folder / ".failure"  # How a worker tells the front end what went wrong.
+        self.checkpoints = folder / "checkpoints"
+        self.model = folder / "model"
+        self.data = folder / "data"
+        self.tokenizer = folder / "tokenizer"
+
+    def exists(self) -> bool:
+        return self.record_file.is_file()
+
+    def record(self) -> dict[str, Any]:
+        if not self.exists():
+            raise UserError(f"'{self.folder}' is not a run: it has no run.json. Give a run's output_dir.")
+        try:
+            record = json.loads(self.record_file.read_text())
+        except ValueError:
+            raise UserError(f"{self.record_file} is damaged. Restore it, or choose another output_dir.") from None
+        if record.get("format", 0) > FORMAT:
+            raise UserError(f"'{self.folder}' was written by a later release. Upgrade alignment-recipes to open it.")
+        return record
+
+    def update(self, **values: Any) -> None:
+        record = self.record() if self.exists() else {"format": FORMAT}
+        write_json(self.record_file, record | values)
+
+    def recipe(self) -> Recipe:
+        self.record()
+        return from_yaml(self.recipe_file.read_text(encoding="utf-8"))
+
+    def origin(self) -> Origin:
+        return Origin(**self.record()["origin"])
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """A last line that a kill cut short is left out."""
+        text = self.metrics_file.read_text() if self.metrics_file.is_file() else ""
+        return [json.loads(line) for line in text.splitlines(keepends=True) if line.endswith("\n")]
+
+    def has_progress(self) -> bool:
+        """Whether starting again would lose anything."""
+        return self.exists() and (self.model.is_dir() or any(self.checkpoints.glob("step-*")) or bool(self.metrics()))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock when its process dies, so none is ever stale."""
+        if self.folder.is_dir() and not (self.exists() or (self.folder / ".lock").exists()):
+            others = [path.name for path in self.folder.iterdir() if not path.name.startswith((".", "slurm"))]
+            if others:
+                raise UserError(f"'{self.folder}' holds '{others[0]}' and is not a run. Choose an empty output_dir.")
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock = (self.folder / ".lock").open("w")
+        except OSError as error:
+            raise UserError(f"Cannot write to '{self.folder}': {error.strerror}. Choose another output_dir.") from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(
+                    f"Another process is using '{self.folder}'. Wait for it, or choose another output_dir."
+                ) from None
+            except OSError:
+                print(f"The file system of '{self.folder}' has no locks. Do not start this run twice.")
+            yield
+
+    def clear_leftovers(self) -> None:
+        """What a killed process left half written. Call with the lock held."""
+        for path in (*self.folder.glob(".*.partial"), *self.checkpoints.glob(".*.partial")):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        self.stop_file.unlink(missing_ok=True)
+        self.failure_file.unlink(missing_ok=True)
+
+
+def write_json(file: Path, values: dict[str, Any]) -> None:
+    write_atomically(file, json.dumps(values, indent=2, ensure_ascii=False) + "\n")

@@ -1,0 +1,49 @@
+"""`--multirun`: one run for each combination of the swept values, one after another."""
+
+import dataclasses
+import re
+import subprocess
+import sys
+
+from alignment import signals
+from alignment.jobs import STOPPED, output_dir
+from alignment.recipe import overrides
+from alignment.recipe.compose import Request
+
+
+def sweep(request: Request) -> int:
+    """A failed run does not hold up the rest. A stopped one does, and the same command goes on from it."""
+    runs = expand(request)
+    worst = 0
+    for number, (name, each) in enumerate(runs.items(), 1):
+        print(f"\nRun {number} of {len(runs)}: {name}", flush=True)
+        status = _run(each)
+        if status not in (0, 1, 2):
+            return STOPPED
+        worst = max(worst, status)
+    return worst
+
+
+def expand(request: Request) -> dict[str, Request]:
+    """By the values that set each apart. All are composed here, so a mistake in the last shows before the first."""
+    combinations = overrides.sweep(request.overrides)
+    common = set.intersection(*map(set, combinations))
+    runs = {
+        ",".join(text for text in combination if text not in common): dataclasses.replace(
+            request, overrides=combination
+        )
+        for combination in combinations
+    }
+    folders = {name: output_dir(each.compose()) for name, each in runs.items()}
+    if len(set(folders.values())) == len(runs):
+        return runs
+    names = {name: re.sub(r"[^\w.=,+-]", "_", name) for name in runs}
+    return {name: each.adding(f"output_dir={folders[name] / names[name]}") for name, each in runs.items()}
+
+
+def _run(request: Request) -> int:
+    """In a process of its own, since libraries keep state and memory from one run to the next."""
+    command = [sys.executable, "-m", "alignment", *request.arguments()]
+    with subprocess.Popen(command, start_new_session=True, preexec_fn=signals.die_with_parent) as child:
+        with signals.handled(child.send_signal):
+            return child.wait()

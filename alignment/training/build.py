@@ -1,0 +1,77 @@
+"""Builds a stage's trainer, ready to train: TRL's config, the model, the adapter and the fast forward pass."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import PrinterCallback, ProgressCallback
+
+from alignment.data.prepare import Prepared
+from alignment.data.tokenizer import Chat
+from alignment.errors import UserError
+from alignment.models.head import install_head
+from alignment.models.loading import Start, load_config, load_start, lora_config, plain_path_reason
+from alignment.models.sharded import trainable
+from alignment.models.speed import accelerate_model, unwrap_adapter
+from alignment.planning.plan import Plan
+from alignment.recipe.origin import Origin
+from alignment.recipe.schema import Recipe
+from alignment.training import strategy
+from alignment.training.arguments import common_fields
+from alignment.training.batching import Schedule
+from alignment.training.stages.dpo import Dpo
+from alignment.training.stages.kto import Kto
+from alignment.training.stages.reward import Reward
+from alignment.training.stages.sft import Sft
+from alignment.training.trainer import StepTrainer
+
+TRAINERS: dict[str, type[StepTrainer]] = {"sft": Sft, "reward": Reward, "dpo": Dpo, "kto": Kto}
+
+
+@dataclass
+class Built:
+    trainer: StepTrainer
+    start: Start
+
+
+def build(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, data: Prepared, folder: Path) -> Built:
+    stage = TRAINERS[recipe.stage]
+    config = load_config(recipe, origin)
+    fast = plain_path_reason(recipe, config) is None
+    schedule = Schedule(len(data.train), recipe.train, stage.reshuffles)
+    # SDPA on the plain path masks a joined row densely. Recurrent layers can only be reset in a joined one.
+    recurrent = set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}
+    flatten = fast or plan.attention != "sdpa" or bool(recurrent)
+    fields = common_fields(recipe, plan, schedule.steps, folder, fast) | stage.config_fields(
+        recipe, data.summary, flatten
+    )
+    try:
+        args = strategy.start(plan, lambda: stage.config_class(**fields | recipe.trl))
+        start = load_start(recipe, plan, origin, chat)
+        trainer = stage(
+            recipe,
+            plan,
+            schedule,
+            data.train,
+            fast,
+            model=start.model,
+            args=args,
+            processing_class=chat.tokenizer,
+            peft_config=lora_config(recipe, start),
+        )
+    except (ValueError, TypeError, NotImplementedError) as error:
+        if not recipe.trl:
+            raise
+        raise UserError(f"TRL refuses these settings: {error} Check trl.{', trl.'.join(recipe.trl)}.") from None
+    for default in (PrinterCallback, ProgressCallback):
+        trainer.remove_callback(default)
+
+    # TRL rounds the adapters of a quantized model to bf16, in which a small update is no update.
+    if plan.sharding not in ("zero2", "zero3"):
+        for parameter in trainable(trainer.model).values():
+            parameter.data = parameter.data.to(torch.float32)
+    if fast:
+        accelerate_model(trainer.model, plan.attention, fuse=plan.sharding != "zero3")
+        if recipe.stage != "reward":
+            install_head(unwrap_adapter(trainer.model))
+    return Built(trainer, start)

@@ -1,0 +1,97 @@
+"""Stops a run that would otherwise end well with a wrong model."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import TrainerCallback
+
+from alignment.errors import RunFailed
+from alignment.models.sharded import full_shape, trainable, whole
+from alignment.training.trainer import StepTrainer
+
+# A loss scaler starts at 2**16 and halves at each overflow, so more skips than this in a row are not its doing.
+MOST_SKIPS = 20
+MOST_ZERO_LOSSES = 3
+STEPS_TO_MOVE = 3
+
+
+class Guards(TrainerCallback):
+    """Every rank sees the same figures, so all of them stop together."""
+
+    def __init__(self, trainer: StepTrainer) -> None:
+        self.trainer = trainer
+        self.skips = self.zero_losses = self.updates = 0
+        self.before: list[Tensor] = []
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        if not trainable(self.trainer.model):
+            raise RunFailed("No weight is trainable. Check method and lora.targets.")
+        # Late in a resumed run the rate may rightly be too small to move anything.
+        self.before = self._sample() if self.trainer.first_step == 0 else []
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
+        if "loss" not in logs:
+            return
+        step = state.global_step
+        skipped = args.fp16 and self.trainer.accelerator.optimizer_step_was_skipped
+        self._check_finite(step, logs, skipped)
+        self._check_zero(step, logs["loss"])
+        if step == 1 and self.trainer.uses_reference:
+            self._check_reference(logs)
+        self.updates += not skipped and logs["learning_rate"] > 0
+        if self.before and (self.updates >= STEPS_TO_MOVE or step == state.max_steps):
+            self._check_moved(step)
+
+    def _overflow_cure(self) -> str:
+        if self.trainer.plan.precision == "fp16":
+            return "fp16 probably overflowed: use hw.precision=fp32, or a card with bf16, or lower train.lr."
+        return "Lower train.lr. If this is the first step, check the starting weights."
+
+    def _check_finite(self, step: int, logs: dict[str, float], skipped: bool) -> None:
+        self.skips = self.skips + 1 if skipped else 0
+        if not math.isfinite(logs["loss"]):
+            raise RunFailed(f"The loss is {logs['loss']} at step {step}. {self._overflow_cure()}")
+        if self.skips > MOST_SKIPS:
+            raise RunFailed(f"The gradients overflowed in {self.skips} steps in a row. {self._overflow_cure()}")
+        # DeepSpeed reports a norm that is not finite as -1.
+        if not skipped and not 0 <= logs.get("grad_norm", 0) < math.inf:
+            raise RunFailed(f"The gradients are not finite at step {step}. {self._overflow_cure()}")
+
+    def _check_zero(self, step: int, loss: float) -> None:
+        # The hinge loss is 0 once every margin is met, but it cannot start there.
+        may_be_zero = step > 1 and self.trainer.recipe.loss_types == ["hinge"]
+        self.zero_losses = self.zero_losses + 1 if loss == 0 and not may_be_zero else 0
+        if self.zero_losses >= min(step, MOST_ZERO_LOSSES):
+            raise RunFailed(
+                f"The loss is exactly 0 at step {step}, so nothing is learned: scores overflowed or ran away. "
+                f"{self._overflow_cure()}"
+            )
+
+    def _check_reference(self, logs: dict[str, float]) -> None:
+        recipe, plan = self.trainer.recipe, self.trainer.plan
+        if recipe.train.dropout or recipe.trl.get("neftune_noise_alpha"):
+            return
+        # Rounding moves a log-probability in proportion to its size, and 8-bit layers round by the whole batch.
+        share = 1e-4 if plan.precision == "fp32" and recipe.method != "int8" and not recipe.trl.get("tf32") else 2e-2
+        for side in ("chosen", "rejected"):
+            gap = abs(logs.get(f"rewards/{side}", 0)) / recipe.loss.beta
+            if gap > share * (abs(logs.get(f"logps/{side}", 0)) + 10):
+                raise RunFailed(
+                    f"Before any update, policy and reference differ by {gap:.3g} in log-probability; they should be "
+                    "one model. Either its forward pass is random, or the cache is stale: delete alignment/reference "
+                    "under $XDG_CACHE_HOME (default ~/.cache)."
+                )
+
+    def _check_moved(self, step: int) -> None:
+        if all(torch.equal(old, new) for old, new in zip(self.before, self._sample(), strict=True)):
+            cure = "Raise train.lr." if self.updates else "Every step was skipped or had a rate of 0: train for longer."
+            raise RunFailed(f"The weights have not moved in {step} step(s). {cure}")
+        self.before = []
+
+    def _sample(self) -> list[Tensor]:
+        """Parts of the first and last trainable matrices."""
+        parameters = list(trainable(self.trainer.model).values())
+        matrices = [parameter for parameter in parameters if len(full_shape(parameter)) > 1] or parameters
+        return [whole(matrix).flatten()[:65536].to("cpu", copy=True) for matrix in (*matrices[:4], *matrices[-4:])]

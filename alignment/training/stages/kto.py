@@ -1,0 +1,95 @@
+"""KTO, with its KL estimate taken over the whole optimizer step instead of one pass.
+
+TRL's loss compares each row's log-ratio with the estimate. Adding the estimate to the reference log-probability, and
+letting TRL take its own to be zero, is the same loss.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from trl import KTOConfig, KTOTrainer
+
+from alignment.errors import UserError
+from alignment.models.scoring import Answer
+from alignment.recipe.schema import Recipe
+from alignment.training import ranks, trl_private
+from alignment.training.trainer import Row, StepTrainer
+
+
+class Kto(StepTrainer, KTOTrainer):
+    config_class = KTOConfig
+    filler = {"prompt_ids": [0], "completion_ids": [0], "label": True}
+    uses_reference = True
+    # As in TRL, one shuffle serves every epoch. Rows keep their partners, so the reference is scored once.
+    reshuffles = False
+    metric_units = {
+        "entropy": "scored_tokens",
+        **{f"{name}/{side}": f"{side}_rows" for name in ("rewards", "logps") for side in ("chosen", "rejected")},
+        **{f"logits/{side}": f"{side}_tokens" for side in ("chosen", "rejected")},
+    }
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        trl_private.leave_kl_to_caller(self)
+        self.estimates_kl, self.kl = self.args.loss_type == "kto", 0.0
+        if self.estimates_kl and len(self.rows) < 2:
+            raise UserError("KTO pairs each row with another one, and there is only one to train on. Add rows.")
+
+    @classmethod
+    def config_fields(cls, recipe: Recipe, summary: dict[str, Any], flatten: bool) -> dict[str, Any]:
+        return {
+            "loss_type": recipe.loss_types[0],
+            "beta": recipe.loss.beta,
+            "desirable_weight": summary["desirable_weight"],
+            "undesirable_weight": summary["undesirable_weight"],
+            "disable_dropout": False,
+            # TRL refuses 1 for the sake of its own estimate. Passes are sized by the plan, not by this field.
+            "per_device_train_batch_size": 2,
+        }
+
+    def counts(self, row: Row) -> dict[str, int]:
+        side, answer = "chosen" if row["label"] else "rejected", len(row["completion_ids"])
+        tokens = len(row["prompt_ids"]) + answer
+        return {"tokens": tokens, "scored_tokens": answer, f"{side}_rows": 1, f"{side}_tokens": answer}
+
+    def step_rows(self, step: int) -> list[Row]:
+        rows = super().step_rows(step)
+        if self.estimates_kl:
+            for row, partner in zip(rows, self.schedule.partners_of(step), strict=True):
+                room = self.recipe.train.max_length - len(row["prompt_ids"])
+                row["mismatched"] = Answer.after(row["prompt_ids"], self.rows[partner]["completion_ids"][:room])
+        return rows
+
+    def reference_answers(self, row: Row) -> list[Answer]:
+        own = Answer.after(row["prompt_ids"], row["completion_ids"])
+        return [own, row["mismatched"]] if "mismatched" in row else [own]
+
+    def example(self, row: Row) -> Row:
+        return {**row, "ref_logps": self.reference_of(row)[0]}
+
+    def collate(self, rows: list[Row], step_total: int) -> dict[str, Any]:
+        mismatched = [row["mismatched"] for row in rows if "mismatched" in row]
+        return {**super().collate(rows, step_total), "mismatched": mismatched}
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
+        mismatched = [batch.pop("mismatched") for batch in batches]
+        if self.estimates_kl:
+            ratios = [
+                value - self.reference[answer.key]
+                for answers in mismatched
+                for answer, value in zip(answers, self.score(answers or [Answer.after([0], [0])]), strict=False)
+            ]
+            ratios = [ratio for own in ranks.gather(ratios) for ratio in own]
+            self.kl = max(sum(ratios) / len(ratios), 0.0)
+        return [{**batch, "ref_logps": batch["ref_logps"] + self.kl} for batch in batches], None
+
+    def step_metrics(self) -> dict[str, float]:
+        metrics = super().step_metrics() | {"kl": self.kl}
+        sides = [name for name in ("rewards/chosen", "rewards/rejected") if name in metrics]
+        for name in sides:
+            metrics[name] += self.args.beta * self.kl
+        if len(sides) == 2:
+            metrics["rewards/margins"] = metrics["rewards/chosen"] - metrics["rewards/rejected"]
+        return metrics

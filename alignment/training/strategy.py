@@ -1,0 +1,51 @@
+"""Starts the distributed strategy that the plan names, and checks that it is the one running."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from accelerate import DistributedType, PartialState
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from alignment.errors import RunFailed
+from alignment.planning.plan import Plan
+from alignment.training import ranks
+
+
+def start(plan: Plan, make_config: Callable[[], Any]) -> Any:
+    """Make the TRL config, which joins the ranks and tells transformers to load weights sharded."""
+    # The launcher's DeepSpeed settings only select it. The plan's are complete, and accelerate refuses to see both.
+    os.environ.pop("ACCELERATE_CONFIG_DS_FIELDS", None)
+    args = make_config()
+    if plan.device == "cpu" and plan.sharding in ("zero2", "zero3"):
+        import deepspeed
+
+        deepspeed.init_distributed(dist_backend="gloo", auto_mpi_discovery=False)
+    elif plan.device == "cpu" and plan.sharding == "fsdp":
+        # FSDP2 works over gloo, but accelerate starts it only from a GPU state, and would quietly run DDP here.
+        PartialState().distributed_type = DistributedType.MULTI_GPU
+    return args
+
+
+def running(trainer: Any) -> tuple[str, bool]:
+    """The sharding and offload in force, judged by the model and not by the settings."""
+    model = trainer.model_wrapped
+    if hasattr(model, "zero_optimization_stage"):
+        stage = int(model.zero_optimization_stage())
+        split = stage < 3 or all(hasattr(parameter, "ds_id") for parameter in model.parameters())
+        return f"zero{stage}" if split else "zero3 with whole weights", bool(model.zero_cpu_offload())
+    if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
+        offload = trainer.accelerator.state.fsdp_plugin.cpu_offload
+        return "fsdp", type(offload).__name__ == "CPUOffloadPolicy"
+    return "ddp" if isinstance(getattr(model, "_orig_mod", model), DistributedDataParallel) else "none", False
+
+
+def check(plan: Plan, trainer: Any) -> None:
+    found = (*running(trainer), ranks.world_size(), trainer.args.device.type)
+    if found != (plan.sharding, plan.offload, plan.world_size, plan.device):
+        describe = "sharding {}, offload {}, {} rank(s) on {}".format
+        raise RunFailed(
+            f"The plan is {describe(plan.sharding, plan.offload, plan.world_size, plan.device)}, but what started is "
+            f"{describe(*found)}. Run `alignment doctor`, and unset any ACCELERATE_* variables."
+        )

@@ -1,0 +1,187 @@
+"""What every stage adds to its TRL trainer: steps whose rows and update do not depend on the hardware.
+
+A pass's loss is TRL's mean over that pass, weighted by the pass's share of the whole step. The weighted passes of all
+ranks add up to the mean over the step, however it was dealt out.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import torch
+from datasets import Dataset
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers import Trainer
+
+from alignment.models.scoring import Answer, log_probs
+from alignment.planning.plan import Plan
+from alignment.recipe.schema import Recipe
+from alignment.training import ranks, trl_private
+from alignment.training.batching import Schedule, deal
+
+Row = dict[str, Any]
+
+
+class StepTrainer(trl_private.PreparedRows, Trainer):
+    """Comes before a TRL trainer in a stage's bases."""
+
+    loss_is_scaled_for_ga = True
+
+    config_class: ClassVar[Any]
+    filler: ClassVar[Row]  # The smallest row that reaches every trainable weight.
+    loss_unit: ClassVar[str] = "rows"  # The count that the loss is a mean over.
+    metric_units: ClassVar[dict[str, str]] = {}  # The same for each metric that is not a mean over rows.
+    reshuffles: ClassVar[bool] = True
+    uses_reference: ClassVar[bool] = False
+
+    def __init__(
+        self, recipe: Recipe, plan: Plan, schedule: Schedule, rows: Dataset, fast: bool, **trl_arguments: Any
+    ) -> None:
+        self.recipe, self.plan, self.schedule, self.rows, self.fast = recipe, plan, schedule, rows, fast
+        self.first_step = 0
+        self.reference: dict[str, float] = {}
+        self.tokens_seen = 0
+        self._passes: list[tuple[dict[str, float], dict[str, int]]] = []
+        with trl_private.no_reference_model():
+            super().__init__(train_dataset=rows, **trl_arguments)
+        if self.uses_reference:
+            trl_private.read_reference_from_batches(self)
+
+    # What a stage defines.
+
+    @classmethod
+    def config_fields(cls, recipe: Recipe, summary: dict[str, Any], flatten: bool) -> dict[str, Any]:
+        """The stage's own fields of its TRL config. `flatten`: whether packed rows may be joined into one."""
+        raise NotImplementedError
+
+    def counts(self, row: Row) -> dict[str, int]:
+        """At least `tokens` (all that the row holds) and `scored_tokens`."""
+        raise NotImplementedError
+
+    def example(self, row: Row) -> Row:
+        """The row as TRL's collator takes it."""
+        raise NotImplementedError
+
+    def reference_answers(self, row: Row) -> list[Answer]:
+        return []
+
+    # Steps and passes.
+
+    def step_rows(self, step: int) -> list[Row]:
+        return [self.rows[index] for index in self.schedule.rows_of(step)]
+
+    def dealt(self, rows: list[Row]) -> list[list[list[Row]]]:
+        """A step's rows by rank, then pass."""
+        lengths = [self.counts(row)["tokens"] for row in rows]
+        hands = deal(lengths, self.plan.micro_batch, ranks.world_size(), self.plan.accumulation)
+        return [[[rows[index] for index in indices] for indices in hand] for hand in hands]
+
+    def reference_batches(self) -> Iterator[list[Answer]]:
+        """The passes of the first epoch, which hold every row that the run will see."""
+        for step in range(min(self.schedule.steps, self.schedule.steps_per_epoch)):
+            for hand in self.dealt(self.step_rows(step)):
+                yield from ([answer for row in rows for answer in self.reference_answers(row)] for rows in hand if rows)
+
+    def score(self, answers: list[Answer]) -> list[float]:
+        """Log-probabilities under the policy as it is now. Every rank must make equally many calls."""
+        if self.model.training:
+            self.model_wrapped.eval()
+        return log_probs(self.model_wrapped, answers, self.args.device, self.fast)
+
+    def reference_of(self, row: Row) -> list[float]:
+        return [0.0 if "weightless" in row else self.reference[answer.key] for answer in self.reference_answers(row)]
+
+    def total_counts(self, rows: list[Row]) -> dict[str, int]:
+        totals: dict[str, int] = defaultdict(int, rows=len(rows))
+        for row in rows:
+            for name, count in self.counts(row).items():
+                totals[name] += count
+        return totals
+
+    def collate(self, rows: list[Row], step_total: int) -> dict[str, Any]:
+        if not rows:
+            return self.trial_batch([self.filler])
+        counts = self.total_counts(rows)
+        batch = self.data_collator([self.example(row) for row in rows])
+        # Ranks' gradients are averaged, not summed.
+        return {**batch, "counts": dict(counts), "weight": counts[self.loss_unit] / step_total * ranks.world_size()}
+
+    def trial_batch(self, rows: list[Row]) -> dict[str, Any]:
+        """A pass that does all its work and adds nothing to the gradient."""
+        batch = self.data_collator([self.example({**row, "weightless": True}) for row in rows])
+        return {**batch, "counts": {}, "weight": 0.0}
+
+    def step_batches(self, step: int) -> list[dict[str, Any]]:
+        """This rank's passes of one step: always `accumulation` of them, so that all ranks stay in time."""
+        rows = self.step_rows(step)
+        total = self.total_counts(rows)[self.loss_unit]
+        return [self.collate(own, total) for own in self.dealt(rows)[ranks.rank()]]
+
+    # Trainer's hooks.
+
+    def get_train_dataloader(self) -> DataLoader:
+        return DataLoader(
+            _Passes(self),
+            batch_size=None,
+            collate_fn=dict,
+            num_workers=self.args.dataloader_num_workers,
+            prefetch_factor=self.args.dataloader_prefetch_factor,
+            pin_memory=self.args.dataloader_pin_memory and self.plan.device == "cuda",
+        )
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        # Seeding each step afresh leaves no random state to carry through a checkpoint.
+        torch.manual_seed(hash((self.recipe.train.seed, self.state.global_step, ranks.rank())) % 2**63)
+        return [next(epoch_iterator) for _ in range(num_batches)], None
+
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
+        inputs = dict(inputs)
+        weight, counts = inputs.pop("weight"), inputs.pop("counts")
+        with trl_private.pass_metrics(self) as metrics:
+            loss = super().compute_loss(model, inputs)
+        if weight:
+            self._passes.append((metrics, counts))
+        return loss * weight
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        # Trainer's figure counts padding, and walks every parameter in every pass to get it.
+        return 0
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            logs.update(self.step_metrics())
+        self.state.epoch = self.state.global_step / self.schedule.steps_per_epoch
+        super().log(logs, start_time)
+
+    def step_metrics(self) -> dict[str, float]:
+        """TRL's metrics, each as its mean over the whole step."""
+        passes = [each for own in ranks.gather(self._passes) for each in own]
+        self._passes = []
+        result: dict[str, float] = {}
+        for name in dict.fromkeys(name for metrics, _ in passes for name in metrics):
+            unit = self.metric_units.get(name, "rows")
+            weighted = [(metrics[name], counts.get(unit, 0)) for metrics, counts in passes if name in metrics]
+            if name.startswith(("min_", "max_")):
+                result[name] = (min if name.startswith("min_") else max)(value for value, _ in weighted)
+            else:
+                result[name] = sum(value * count for value, count in weighted) / sum(count for _, count in weighted)
+        self.tokens_seen += sum(counts["tokens"] for _, counts in passes)
+        return result | {"num_tokens": self.tokens_seen}
+
+
+class _Passes(torch.utils.data.Dataset):
+    """This rank's passes, from the step that the run starts or resumes at to its last."""
+
+    def __init__(self, trainer: StepTrainer) -> None:
+        self.trainer = trainer
+        self.step, self.batches = -1, list[dict[str, Any]]()
+
+    def __len__(self) -> int:
+        return (self.trainer.schedule.steps - self.trainer.first_step) * self.trainer.plan.accumulation
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        step, within = divmod(index, self.trainer.plan.accumulation)
+        if step != self.step:
+            self.step, self.batches = step, self.trainer.step_batches(self.trainer.first_step + step)
+        return self.batches[within]

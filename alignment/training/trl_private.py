@@ -1,0 +1,68 @@
+"""Everything that reaches past TRL's public interface. tests/training/test_trl_private.py fails if one changes."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from trl.trainer import dpo_trainer, kto_trainer
+
+
+class PreparedRows:
+    """Mix in before a trainer: its rows are token ids already, and DPO and KTO have no setting that says so."""
+
+    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        return dataset
+
+
+@contextlib.contextmanager
+def no_reference_model() -> Iterator[None]:
+    """While a trainer is built, keep it from loading a second copy of the weights."""
+    with contextlib.ExitStack() as stack:
+        for module in (dpo_trainer, kto_trainer):
+            stack.enter_context(mock.patch.object(module, "create_model_from_path", return_value=None))
+        yield
+
+
+def read_reference_from_batches(trainer: Any) -> None:
+    trainer.precompute_ref_logps = True
+
+
+def leave_kl_to_caller(trainer: Any) -> None:
+    """TRL's KTO loss then takes the KL term to be zero."""
+    trainer.calculate_KL = False
+
+
+class _OneRank:
+    """An accelerator that gathers nothing."""
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+
+    def gather(self, value: Any) -> Any:
+        return value.detach()
+
+    gather_for_metrics = gather
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._accelerator, name)
+
+
+@contextlib.contextmanager
+def pass_metrics(trainer: Any) -> Iterator[dict[str, float]]:
+    """Yields a dictionary, which receives the metrics of the loss computed inside, for this rank's rows alone.
+
+    TRL gathers each metric across ranks in every pass. That needs equally many rows on every rank, and it gives
+    a short pass or a filler the same weight as a full one.
+    """
+    metrics: dict[str, float] = {}
+    accelerator = trainer.accelerator
+    trainer.accelerator = _OneRank(accelerator)
+    try:
+        yield metrics
+    finally:
+        trainer.accelerator = accelerator
+        for recorded in trainer._metrics.values():
+            metrics.update({name: float(values[-1]) for name, values in recorded.items()})
+            recorded.clear()
+        trainer._total_train_tokens = 0

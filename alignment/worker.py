@@ -1,0 +1,156 @@
+"""One rank: a run directory in, a model out. `python -m alignment.worker RUN` is what accelerate starts."""
+
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import TrainerCallback
+
+from alignment import checkpoints, signals
+from alignment.console import quiet_libraries
+from alignment.errors import OutOfMemory, RunFailed, UserError
+from alignment.files import building, write_atomically
+from alignment.inputs import Inputs, stored_inputs
+from alignment.models.saving import write_model
+from alignment.models.sharded import full_shape, trainable, whole
+from alignment.models.tuning import tune_process
+from alignment.planning.plan import Plan
+from alignment.recipe.quantization import base_quantization
+from alignment.runs import Run, write_json
+from alignment.training import probe, ranks, strategy
+from alignment.training.build import Built, build
+from alignment.training.checkpointing import Checkpointing
+from alignment.training.guards import Guards
+from alignment.training.progress import Progress
+from alignment.training.reference import reference_folder, reference_log_probs
+from alignment.training.state import load_state
+from alignment.training.trainer import StepTrainer
+
+
+def work(run: Run, callbacks: tuple[TrainerCallback, ...] = ()) -> None:
+    """Train to the end and write model/, or save and leave if the run's stop file appears."""
+    recipe, plan = run.recipe(), Plan.from_dict(json.loads(run.plan_file.read_text()))
+    tune_process(plan.device)
+    inputs = stored_inputs(run)
+    progress = Progress(run, recipe.train.log_steps)
+    try:
+        built = build(recipe, plan, inputs.origin, inputs.chat, inputs.data, run.folder)
+        trainer = built.trainer
+        _announce(run, built)
+        saver = Checkpointing(trainer, run)
+        watchers = [progress] if ranks.is_main() else []
+        for callback in (_Beginning(trainer, run, len(inputs.chat.tokenizer)), *watchers, Guards(trainer), saver):
+            trainer.add_callback(callback)
+        for callback in callbacks:
+            trainer.add_callback(callback)
+        trainer.train()
+    except torch.OutOfMemoryError as error:
+        raise OutOfMemory(str(error).splitlines()[0]) from None
+    finally:
+        progress.close()
+    if not saver.stopped:
+        _save_model(run, built, inputs)
+
+
+class _Beginning(TrainerCallback):
+    """What has to wait until the model is wrapped for its strategy, and come before the first step."""
+
+    def __init__(self, trainer: StepTrainer, run: Run, vocabulary: int) -> None:
+        self.trainer, self.run, self.vocabulary = trainer, run, vocabulary
+        name = run.record()["resumes_from"]
+        self.checkpoint = checkpoints.read(run.checkpoints / name) if name else None
+        trainer.first_step = self.checkpoint.step if self.checkpoint else 0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        trainer, run = self.trainer, self.run
+        strategy.check(trainer.plan, trainer)
+        if trainer.plan.device == "cuda":
+            probe.try_worst_case(trainer)
+        if self.checkpoint:
+            load_state(trainer, self.checkpoint.folder)
+            state.global_step = self.checkpoint.step
+        elif trainer.uses_reference:
+            quantization = base_quantization(trainer.recipe, run.origin())
+            folder = reference_folder(run.record()["weights"], quantization, self.vocabulary, trainer.plan)
+            trainer.reference = reference_log_probs(trainer.reference_batches, trainer.score, folder)
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        measured = max(ranks.gather(probe.peak_gib(self.trainer.plan.device)))
+        if ranks.is_main():
+            plan = json.loads(self.run.plan_file.read_text())
+            write_json(self.run.plan_file, plan | {"measured_peak_gib": round(measured, 3)})
+
+
+def _announce(run: Run, built: Built) -> None:
+    model = built.trainer.model
+    tuned = sum(full_shape(parameter).numel() for parameter in trainable(model).values())
+    total = sum(_weights_in(parameter) for parameter in model.parameters())
+    ranks.say(f"Parameters: {tuned:,} trainable of {total:,} ({tuned / total:.2%}).")
+    if built.start.plain_because:
+        ranks.say(f"Taking the plain padded path: {built.start.plain_because}.")
+    if ranks.is_main():
+        run.update(parameters={"trainable": tuned, "total": total}, steps=built.trainer.schedule.steps)
+
+
+def _weights_in(parameter: torch.Tensor) -> int:
+    packed = type(parameter).__name__ == "Params4bit"
+    return full_shape(parameter).numel() * (2 * parameter.element_size() if packed else 1)
+
+
+def _save_model(run: Run, built: Built, inputs: Inputs) -> None:
+    trainer, origin = built.trainer, inputs.origin
+    recipe = trainer.recipe
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    weights = {}
+    for name, parameter in trainable(model).items():
+        value = whole(parameter)
+        if ranks.is_main():
+            weights[name] = value.to("cpu", torch.float32)
+    if ranks.is_main():
+        chain = {
+            "quantization": base_quantization(recipe, origin) if recipe.uses_adapter else None,
+            "runs": run.record()["chain"],
+        }
+        try:
+            with building(run.model) as folder:
+                inputs.chat.tokenizer.save_pretrained(folder)
+                write_model(folder, model, weights, built.start.earlier, origin, chain)
+        except (OSError, SafetensorError) as error:
+            raise RunFailed(
+                f"Cannot write the model ({error}). Free some disk space, and run the same command to resume."
+            ) from None
+    ranks.barrier()
+
+
+def main(folder: str) -> int:
+    """The launcher's standard error goes to a log. A failure reaches the user through the run's failure file."""
+    run = Run(Path(folder))
+    os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
+    signals.die_with_parent()
+    quiet_libraries()
+    try:
+        with signals.stopping_through(run.stop_file):
+            work(run)
+    except Exception as error:
+        expected = isinstance(error, UserError | RunFailed)
+        # The first rank to fail knows the cause. The others only lose their connection to it.
+        if not run.failure_file.exists():
+            message = str(error) if expected else f"Rank {ranks.rank()} failed.\n{traceback.format_exc()}"
+            write_atomically(run.failure_file, json.dumps({"kind": type(error).__name__, "message": message}))
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    status = main(sys.argv[1])
+    # Tearing a process group down can wait for ever on a rank that has failed.
+    sys.stdout.flush()
+    if status:
+        os._exit(status)
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
