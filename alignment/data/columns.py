@@ -31,6 +31,7 @@ _ROLES = {
     "scores": "scores|ratings|rewards",
     "ranks": "ranks?",
     "text": "text|content",
+    "split": "(?:data)?split",
 }
 _NUMBERED = {
     "answers": rf"(?:{_SIDE}|option|candidate)(\d|[a-h])",
@@ -84,6 +85,7 @@ class Layout:
     shape: str  # pair, contest, single or text.
     roles: dict[str, list[str]]  # Role to the columns that play it, as the file spells them.
     unused: list[str]
+    rated: bool = False  # The label is a rating, so that a higher one is better.
 
     def describe(self) -> str:
         if self.shape == "pair":
@@ -104,14 +106,14 @@ class Layout:
 def recognise(names: list[str], sample: list[dict[str, Any]], columns: Columns) -> Layout:
     """The one reading of a table with these columns. `sample` holds some of its rows."""
     given = {
-        role: [_find(role, str(name), names, sample) for name in as_list(value)]
+        role: [_find(role, str(name), names, sample) for name in as_list(value) if name != ""]
         for role, value in dataclasses.asdict(columns).items()
         if value is not None
     }
     free = [name for name in names if not any(name in taken for taken in given.values())]
     found: dict[str, list[str]] = {}
     for name in free:
-        if role := _role(name):
+        if (role := _role(name)) and given.get("label" if role == "rating" else role) != []:
             found.setdefault(role, []).append(name)
     shape = _shape(given, found, free, names)
 
@@ -126,15 +128,17 @@ def recognise(names: list[str], sample: list[dict[str, Any]], columns: Columns) 
     if shape == "contest":
         roles |= _contest(given, found, free, sample)
     elif shape == "single":
-        roles |= {"completion": one("completion"), "label": one("label", "label", "rating")}
+        roles |= {"completion": one("completion"), "label": given.get("scores") or one("label", "label", "rating")}
     else:
         roles |= {role: one(role) for role in _SHAPES[shape]}
+    roles["split"] = one("split")
     if shape == "pair":
-        roles["scores"] = given.get("scores") or _pair_scores(names, sample)
+        roles["scores"] = given["scores"] if "scores" in given else _pair_scores(names, sample)
     roles = {role: taken for role, taken in roles.items() if taken}
     _check_complete(shape, roles, names)
     used = {name.partition(".")[0] for taken in roles.values() for name in taken} | set().union(*roles.values())
-    return Layout(shape, roles, [name for name in names if name not in used])
+    rated = "label" in roles and (bool(given.get("scores")) or _role(roles["label"][0]) == "rating")
+    return Layout(shape, roles, [name for name in names if name not in used], rated)
 
 
 def value_at(values: dict[str, Any], name: str) -> Any:
@@ -170,15 +174,17 @@ def _numbered(role: str, names: list[str]) -> list[str]:
 
 def _shape(given: dict[str, list[str]], found: dict[str, list[str]], free: list[str], names: list[str]) -> str:
     for shape, roles in _SHAPES.items():
-        if any(role in given for role in roles):
+        if any(given.get(role) for role in roles):
             if "scores" in given and "answers" not in given and "chosen" in found:
                 return "pair"
+            if len(given.get("scores", [])) == 1 and "answers" not in given | found:
+                return "single"  # One answer to a row, with its rating.
             return shape
     if "rejected" in found or ("chosen" in found and not _numbered("answers", free) and "answers" not in found):
         return "pair"
     if _numbered("answers", free) or ("answers" in found and "completion" not in found):
         return "contest"
-    if found.keys() & {"completion", "messages", "prompt"} or given:
+    if found.keys() & {"completion", "messages", "prompt"} or any(given.get(role) for role in _CONTEXT):
         return "single"
     if "text" in found and not found.keys() & {"label", "rating"}:
         return "text"
@@ -192,7 +198,7 @@ def _contest(
     given: dict[str, list[str]], found: dict[str, list[str]], free: list[str], sample: list[dict[str, Any]]
 ) -> dict[str, list[str]]:
     answers = given.get("answers") or _numbered("answers", free) or _only("answers", found.get("answers", []), sample)
-    judges = {role: given[role] for role in ("winner", "scores", "ranks") if role in given}
+    judges: dict[str, list[str]] = {role: given[role] for role in ("winner", "scores", "ranks") if given.get(role)}
     if not judges:
         verdicts = [name for kind in ("winner", "chosen", "label") for name in found.get(kind, [])]
         judges = {"winner": _only("winner", verdicts, sample)} if len(answers) == 2 and verdicts else {}

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from alignment.data.charsets import Note
+from alignment.data.columnar import arrow_rows
 from alignment.data.records import Row
 from alignment.errors import UserError
 
@@ -34,8 +35,7 @@ class HubData:
         # The first rows of a large set are streamed. A whole one is downloaded, which resumes and is kept.
         rows = self._splits[split] if first_rows or not self._online else self._load(split=split)
         try:
-            for number, values in enumerate(rows, 1):
-                yield Row(f"{self.name} [{split}], row {number}", values)
+            yield from arrow_rows(f"{self.name} [{split}]", rows, rows.features and rows.features.arrow_schema)
         except Exception as error:  # Network, archive and format errors share no base class.
             raise UserError(f"Reading {self.name} from the Hub failed: {_first_line(error)}") from error
 
@@ -72,6 +72,6 @@ def _commit(repo: str, revision: str | None) -> str | None:
         status = getattr(getattr(error, "response", None), "status_code", None)
         cause = (
             f"is not a file here, and the Hub {f'answered {status}' if status else 'cannot be reached'}. "
-            "Check the id and the network, point data.path at a copy, or set HF_HUB_OFFLINE=1 to use an earlier download"
+            "Check the id and the network, or point data.path at a copy. HF_HUB_OFFLINE=1 uses an earlier download"
         )
     raise UserError(f"{repo} {cause}.")

@@ -12,7 +12,8 @@ from alignment.data.records import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Row
 from alignment.errors import UserError
 
 _MAX_SOURCE_CHARS = 6 * MAX_ROW_CHARS  # JSON may spend six characters on one.
-_SEPARATORS = re.compile(r"[\s,\ufeff]*")
+# With comments, and the fence around text that was copied from a chat.
+_SEPARATORS = re.compile(r"(?:[\s,\ufeff]+|(?:```|#|//).*)*+")
 
 
 class Decimal(float):
@@ -40,13 +41,14 @@ _DECODER = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_object, stri
 
 def read_json(path: Path, encoding: str, named_lines: bool) -> Iterator[Row]:
     with open_text(path, encoding) as file:
-        head = file.read(1 << 16).lstrip("\ufeff \t\n")
+        head = file.read(1 << 16)
+    head = head[_skip(head, 0) :]
     first, _, rest = head.partition("\n")
     pretty = first.strip() == "{"
     with open_text(path, encoding) as file:
         if head.startswith("[") and not (rest.startswith("[") and first.rstrip().endswith("]")):
             yield from _array(path, file)
-        elif (named_lines and not pretty) or (not pretty and rest.lstrip("\n").startswith("{")):
+        elif (named_lines and not pretty) or (first.rstrip(", ").endswith("}") and rest.lstrip("\n").startswith("{")):
             yield from _lines(path, file)
         else:
             yield from _documents(path, file.read())
@@ -75,7 +77,7 @@ def _lines(path: Path, file: IO[str]) -> Iterator[Row]:
             yield Row(where, {}, TOO_LARGE)
             while line and not line.endswith("\n"):
                 line = file.readline(1 << 20)
-        elif line := line.strip("\ufeff\x1a \t\n").removesuffix(","):
+        elif line := line[_skip(line, 0) :].rstrip("\x1a, \t\n"):
             try:
                 yield _row(where, _DECODER.decode(line))
             except (ValueError, RecursionError) as error:
@@ -94,13 +96,13 @@ def _skip(text: str, at: int) -> int:
 def _array(path: Path, file: IO[str]) -> Iterator[Row]:
     """One element at a time, so that memory does not grow with the file."""
     text = file.read(1 << 20)
-    at = text.index("[") + 1
+    at = _skip(text, 0) + 1
     line, counted, index = 1, 0, 0
     while True:
         at = _skip(text, at)
         line, counted = line + text.count("\n", counted, at), at
         if text.startswith("]", at):
-            if (text[at + 1 :] + file.read(1 << 20)).strip("\x1a \t\n"):
+            if (text[at + 1 :] + file.read(1 << 20)).strip("`\x1a \t\n"):
                 raise _broken(path, line, "more text follows the end of the list")
             return
         try:

@@ -10,11 +10,10 @@ from alignment.data.records import Dropped, Malformed, Unclear
 from alignment.errors import UserError
 from alignment.recipe.data_schema import Labels
 
-_GOOD = "true t 1 yes y up thumbsup thumbup upvote good like liked positive desirable helpful + 👍 ✅ ✓ ✔"
-_BAD = (
-    "false f 0 -1 no n down thumbsdown thumbdown downvote bad dislike disliked negative undesirable unhelpful 👎 ❌ ✗ ✘"
-)
-_THUMBS = dict.fromkeys(_GOOD.split(), "good") | dict.fromkeys([*_BAD.split(), "nothelpful"], "bad")
+_GOOD = "true t 1 yes y up thumbsup thumbup upvote good like liked positive pos desirable helpful + 👍 ✅ ✓ ✔"
+_BAD = """false f 0 -1 no n down thumbsdown thumbdown downvote bad dislike disliked negative neg undesirable
+unhelpful nothelpful 👎 ❌ ✗ ✘"""
+_THUMBS = dict.fromkeys(_GOOD.split(), "good") | dict.fromkeys(_BAD.split(), "bad")
 _TIES = "tie tied draw equal same both neither bothbad bothgood tiebothbad ="
 _SIDES = {"first": ("a", "modela", "first", "left"), "second": ("b", "modelb", "second", "right")}
 _DECORATION = re.compile("[\\s_():\ufe0f\U0001f3fb-\U0001f3ff]+|(?<=[a-z])-")  # Spacing, emoji style, skin tone.
@@ -61,6 +60,14 @@ class LabelReader:
             for value in as_list(getattr(labels, meaning)):
                 if (earlier := self._given.setdefault(_spelling(value), meaning)) != meaning:
                     raise UserError(f"'{value}' is in both data.labels.{earlier} and data.labels.{meaning}.")
+        # Whoever says that 5 is good, or that "no" is, has a scale of their own, on which 1 and "yes" may be bad.
+        own_scale = any(
+            number(spelt) is not None or _THUMBS.get(spelt, meaning) != meaning
+            for spelt, meaning in self._given.items()
+            if meaning in ("good", "bad")
+        )
+        self._usual = {} if own_scale else _THUMBS
+        self._own_sides = bool({"first", "second"} & set(self._given.values()))
 
     def is_rating(self, value: Any) -> bool:
         """Whether this is a number that the user gave no meaning."""
@@ -74,20 +81,21 @@ class LabelReader:
         if meaning is None and rating is not None and self.threshold is not None:
             return rating >= self.threshold
         if meaning is None:
-            meaning = _THUMBS.get(spelt)
+            meaning = self._usual.get(spelt)
             self._seen.add(spelt)
-            if {"0", "-1"} <= self._seen:
-                raise Unclear("the labels include both 0 and -1. Say what 0 is: data.labels.tie=0, .bad=0 or .good=0.")
+            if meaning and {"0", "-1"} <= self._seen:
+                raise Unclear(
+                    "the labels include both 0 and -1. If 0 is neutral, add data.labels.tie=0; "
+                    "if it is thumbs-down, data.labels.good=1 data.labels.bad=[0,-1]."
+                )
         if meaning == "tie":
             raise Dropped("tie")
         if meaning not in ("good", "bad"):
             shown = str(value).strip()[:40]
-            cure = (
-                "For ratings, add the lowest good one, such as data.labels.threshold=4"
-                if rating is not None
-                else f"Add data.labels.good='{shown}', data.labels.bad='{shown}' or, to drop it, data.labels.tie='{shown}'"
-            )
-            raise Unclear(f"the label '{shown}' is not a known thumb. {cure}.")
+            cure = f"Add it to data.labels.good, .bad or (to drop it) .tie, such as data.labels.good=['{shown}']"
+            if rating is not None:
+                cure = f"For ratings, name the lowest good one, such as data.labels.threshold=4. {cure}"
+            raise Unclear(f"the label '{shown}' is not a known thumb. {cure}. data.columns.label='' ignores labels.")
         return meaning == "good"
 
     def winner(self, votes: list[Any], answers: list[str]) -> int:
@@ -105,17 +113,22 @@ class LabelReader:
             return self._given[spelt]
         if spelt in _TIES.split():
             return "tie"
-        if len(answers) == 2:
-            # A number counts only where the columns carry it: 1 is response_1, but says nothing about response_a.
-            for side, column in zip(_SIDES, answers, strict=True):
-                if spelt in (normal(column), tag(column), f"model{tag(column)}"):
-                    return side
-        if len(spelt) > 1 or not any((tag(column) or "").isalpha() for column in answers):
-            for side, spellings in _SIDES.items():
-                if spelt in spellings:
-                    return side
+        if not self._own_sides and (side := _named_side(spelt, answers)):
+            return side
         shown = str(value).strip()[:40]
         raise Unclear(
             f"the winner '{shown}' is unclear. Say what each value means, such as data.labels.first=1 "
             f"data.labels.second=2 data.labels.tie=0, where the first answer is {answers[0]}."
         )
+
+
+def _named_side(spelt: str, answers: list[str]) -> str | None:
+    """A number counts only where the columns carry it: 1 is response_1, and says nothing about response_a."""
+    tags = [tag(column) for column in answers]
+    if len(answers) == 2:
+        for side, column, letter in zip(_SIDES, answers, tags, strict=True):
+            if spelt == normal(column) or (letter and spelt in (letter, f"model{letter}")):
+                return side
+    if tags in (["a", "b"], ["1", "2"], ["0", "1"]) or not any(tags):
+        return next((side for side, spellings in _SIDES.items() if spelt in spellings), None)
+    return None

@@ -19,7 +19,7 @@ from alignment.data import statistics, store
 from alignment.data.examples import Encoder
 from alignment.data.pairing import for_stage
 from alignment.data.records import Ledger, Record, fingerprint
-from alignment.data.selection import Catalog
+from alignment.data.selection import Catalog, without_twins
 from alignment.data.shapes import TableReader
 from alignment.data.sources import Part, resolve
 from alignment.data.tokenizer import Chat, adds_bos
@@ -161,10 +161,16 @@ class _Builder:
         split = "eval" if own_eval else "train"
         # Rows are numbered from 0 through the training sources, and from 0 again through their own held-out sets.
         first = sum(earlier["read"] for earlier in self._parts if earlier["split"] != split)
-        entry = {"name": part.name, "split": split, "revision": part.revision, "shapes": [], "unused_columns": []}
+        entry: dict[str, Any] = {
+            "name": part.name,
+            "split": split,
+            "revision": part.revision,
+            "shapes": [],
+            "unused_columns": [],
+        }
         self._parts.append(entry)
         records = for_stage(self._records(source, part, entry), recipe.stage, recipe.data, ledger)
-        for example in self._encoder.examples(records):
+        for example in without_twins(self._encoder.examples(records), recipe, ledger):
             if self._catalog.accept(example, index, own_eval):
                 label = [example.record.label] if recipe.stage == "kto" else []
                 yield [*example.ids, *label, example.record.rows[0] - first]

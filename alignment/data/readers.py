@@ -1,5 +1,6 @@
 """Rows from one file of any supported format."""
 
+import csv
 import re
 import zipfile
 import zlib
@@ -8,6 +9,7 @@ from pathlib import Path
 from xml.etree.ElementTree import ParseError
 
 from alignment.data.charsets import Note, detect_encoding, open_bytes, open_text
+from alignment.data.columnar import read_columnar
 from alignment.data.columns import mapped_names
 from alignment.data.json_files import read_json
 from alignment.data.records import Row
@@ -26,7 +28,7 @@ def suffix(path: Path) -> str:
 def read_file(path: Path, source: Source, note: Note) -> Iterator[Row]:
     try:
         yield from _rows(path, source, note)
-    except (OSError, EOFError, ValueError, KeyError, zlib.error, zipfile.BadZipFile, ParseError) as error:
+    except (OSError, EOFError, ValueError, KeyError, csv.Error, zlib.error, zipfile.BadZipFile, ParseError) as error:
         raise UserError(f"Cannot read {path}: {str(error).partition(chr(10))[0]}") from error
 
 
@@ -35,11 +37,11 @@ def _rows(path: Path, source: Source, note: Note) -> Iterator[Row]:
     with open_bytes(path) as file:
         magic = file.read(4)
     if magic == b"PAR1" or kind in (".parquet", ".arrow"):
-        return _columnar(path, parquet=kind != ".arrow")
+        return read_columnar(path, parquet=kind != ".arrow")
     if magic == b"\xd0\xcf\x11\xe0":
         raise UserError(f"{path} is an old or password-protected Excel file. Save it as plain .xlsx or .csv.")
     if kind in (".xlsx", ".xlsm"):
-        return read_workbook(path, source.sheet, mapped)
+        return read_workbook(path, source.sheet, mapped, note)
     if magic == b"PK\x03\x04":
         raise UserError(f"{path} is a zip archive. Unpack it, or, if it is a spreadsheet, save it as .xlsx or .csv.")
     encoding = source.encoding or detect_encoding(path, note)
@@ -64,21 +66,3 @@ def _text_lines(path: Path, encoding: str) -> Iterator[Row]:
         for number, line in enumerate(file, 1):
             if line.strip():
                 yield Row(f"{path}, line {number}", {"text": line.removesuffix("\n")})
-
-
-def _columnar(path: Path, parquet: bool) -> Iterator[Row]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    with open_bytes(path) as file:
-        if parquet:
-            batches = pq.ParquetFile(file).iter_batches(batch_size=256)
-        elif file.read(6) == b"ARROW1":
-            reader = pa.ipc.open_file(file)
-            batches = map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            file.seek(0)
-            batches = pa.ipc.open_stream(file)
-        rows = (values for batch in batches for values in batch.to_pylist())
-        for number, values in enumerate(rows, 1):
-            yield Row(f"{path}, row {number}", values)

@@ -16,6 +16,8 @@ MAX_TURNS = 2_000
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARS:,} characters"
 TOO_DEEP = f"the row nests deeper than the limit of {MAX_DEPTH} levels"
 
+HELD_OUT = ("validation", "valid", "val", "dev", "eval", "evaluation", "heldout", "holdout", "test")
+
 Turn = dict[str, Any]
 
 
@@ -50,6 +52,7 @@ class Record:
     margin: float | None = None  # The chosen answer's score less the rejected one's.
     tools: list[dict[str, Any]] | None = None
     text: str | None = None
+    held: bool = False  # Its own `split` column says that it is for evaluation.
     rows: tuple[int, ...] = ()  # Its places in the ledger.
     where: str = ""
 

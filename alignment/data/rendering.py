@@ -113,7 +113,12 @@ class Renderer:
             return served + whole[whole.rindex(anchor, 0, start + 40) + len(anchor) :]
         opener = served[len(head) :] if served.startswith(head) else ""
         gap = " " if head.endswith(" ") and not served.endswith((" ", "\n")) else ""
-        return served + gap + answer["content"].removeprefix(opener) + closing
+        content = answer["content"].removeprefix(opener)
+        if served.rstrip().endswith("<think>"):
+            content = content.removeprefix("<think>").lstrip("\n")
+            if "</think>" not in content:  # Or the answer would be trained as reasoning that never ends.
+                content = "</think>" + "\n\n" * served.endswith("\n") + content
+        return served + gap + content + closing
 
     def _end(self, text: str, start: int) -> int:
         for stop in self._stops:

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import json
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,15 @@ def summary_text(prepared: Prepared, chat: Chat, samples: int) -> str:
         lines += ["", f"Decoded from the trainer's ids; what is {verb} stands in {OPEN}brackets{CLOSE}."]
     for index in range(shown):
         lines += ["", *_sample(prepared.train[index], chat)]
-    return "\n".join(lines)
+    return _printable("\n".join(lines))
+
+
+def _printable(text: str) -> str:
+    """Text that standard output can take, also where that is not UTF-8."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    if not OPEN.encode(encoding, "ignore"):
+        text = text.replace(OPEN, "[[").replace(CLOSE, "]]")
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _counts(summary: dict[str, Any]) -> Iterator[str]:

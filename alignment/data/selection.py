@@ -1,8 +1,10 @@
 """Which examples train, how often, and which are held out. Only a few numbers per example are kept in memory."""
 
 import hashlib
+import itertools
 from array import array
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,6 +21,22 @@ def _hash(*parts: bytes) -> int:
     return int.from_bytes(digest.digest())
 
 
+def without_twins(examples: Iterable[Example], recipe: Recipe, ledger: Ledger) -> Iterator[Example]:
+    """KTO takes a pair apart before it is cut to length. Sides that then read the same would carry both labels."""
+    if recipe.stage != "kto" or "identical" in recipe.data.keep:
+        yield from examples
+        return
+    for rows, group in itertools.groupby(examples, key=lambda example: example.record.rows):
+        sides = list(group)
+        for side in sides:
+            if any(side.ids == other.ids and side.record.label != other.record.label for other in sides):
+                ledger.drop(
+                    rows, "identical after truncation" if side.truncated else "identical answers", side.record.where
+                )
+            else:
+                yield side
+
+
 @dataclass
 class Catalog:
     """The examples accepted so far, in order."""
@@ -28,6 +46,7 @@ class Catalog:
     rows: list[tuple[int, ...]] = field(default_factory=list)
     topics: array = field(default_factory=lambda: array("Q"))
     sources: array = field(default_factory=lambda: array("l"))
+    marked: array = field(default_factory=lambda: array("b"))
     own_eval: array = field(default_factory=lambda: array("b"))
     labels: array = field(default_factory=lambda: array("b"))
     truncated: array = field(default_factory=lambda: array("b"))
@@ -41,12 +60,12 @@ class Catalog:
         record, stage = example.record, self.recipe.stage
         ids = [array("i", part).tobytes() for part in example.ids]
         label = stage == "kto" and bool(record.label)
-        key = _hash(bytes([own_eval, label]), *ids)
+        key = _hash(bytes([own_eval, record.held, label]), *ids)
         if key in self._seen and "duplicates" not in self.recipe.data.keep:
             self.ledger.drop(record.rows, "duplicate", record.where)
             return False
         if stage != "sft":
-            opposite = _hash(bytes([own_eval, stage == "kto" and not label]), ids[0], *ids[:0:-1])
+            opposite = _hash(bytes([own_eval, record.held, stage == "kto" and not label]), ids[0], *ids[:0:-1])
             if opposite in self._seen and opposite != key:
                 self.contradictions += 1
                 self.first_contradiction = self.first_contradiction or record.where
@@ -55,6 +74,7 @@ class Catalog:
         self.topics.append(_hash(str(self.recipe.train.seed).encode(), record.topic.encode()))
         self.sources.append(source)
         self.own_eval.append(own_eval)
+        self.marked.append(record.held)
         self.labels.append(label)
         self.truncated.append(example.truncated)
         self.lengths.extend(example.lengths)
@@ -64,10 +84,16 @@ class Catalog:
         """Which examples are for evaluation: a source's own held-out rows, and otherwise whole prompts."""
         data = self.recipe.data
         topics, own = np.array(self.topics), np.array(self.own_eval, dtype=bool)
-        free = ~np.isin(np.array(self.sources), list(with_own_eval))
+        sources, marked = np.array(self.sources), np.array(self.marked, dtype=bool)
+        # A file of nothing but test rows was named in order to be trained on.
+        own |= marked & np.isin(sources, sources[~marked & ~own])
+        free = ~np.isin(sources, [*with_own_eval, *np.unique(sources[own])])
         if shared := int(np.isin(topics[own], topics[~own & ~free]).sum()):
             self.ledger.note("A prompt of the source's own held-out split also opens a training row", shared)
         wanted = data.eval_rows
+        if wanted is not None and wanted > free.sum() // 2 > 0:
+            self.ledger.note(f"data.eval_rows={wanted} is more than half of the rows, so half are held out")
+            wanted = free.sum() // 2
         if wanted is None:
             wanted = max(1, round(data.eval_fraction * free.sum())) if data.eval_fraction else 0
         # In a mixture, a prompt that one source holds out must not be trained on through another.
@@ -101,7 +127,7 @@ def choose_topics(topics: list[int], wanted: int) -> list[int]:
     and the stages that share a file hold out nearly the same prompts.
     """
     sizes = Counter(topics)
-    chosen = []
+    chosen: list[int] = []
     for topic in sorted(sizes):
         if sizes[topic] <= wanted and len(chosen) < len(sizes) - 1:
             chosen.append(topic)

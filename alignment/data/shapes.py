@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from alignment.data import labels, turns
-from alignment.data.columns import Layout, normal, recognise, value_at
-from alignment.data.records import Dropped, Ledger, Malformed, Record, Row, Turn, Unclear, check_size
+from alignment.data.columns import Layout, is_known, normal, recognise, value_at
+from alignment.data.records import HELD_OUT, Dropped, Ledger, Malformed, Record, Row, Turn, Unclear, check_size
 from alignment.errors import UserError
 from alignment.recipe.data_schema import Source
 
@@ -22,6 +22,8 @@ class TableReader:
         self._labels = labels.LabelReader(source.labels)
         self._names: dict[str, str] = {}  # Each column's first spelling, which later rows need not keep to.
         self._spellings: set[str] = set()
+        self._recognised: set[str] = set()
+        self._roles: dict[str, list[str]] = {}
         self.layout: Layout | None = None
 
     def records(self, rows: Iterator[Row]) -> Iterator[Record]:
@@ -34,10 +36,12 @@ class TableReader:
                     raise Malformed(row.fault)
                 check_size(row.values)
                 known, row.values = len(self._names), self._respell(row.values)
-                if self.layout is None or len(self._names) > known:  # A column may first appear late in a file.
+                late = len(self._names) > known and any(map(is_known, row.values.keys() - self._recognised))
+                if self.layout is None or late:  # A column may first appear far into a file.
                     self._recognise([*sample, row.values], row.flat)
+                held = normal(str(self._get(row, "split"))).startswith(HELD_OUT)
                 for record in self._read(row):
-                    record.rows, record.where = place, row.where
+                    record.rows, record.where, record.held = place, row.where, held
                     yield record
             except Dropped as reason:
                 self._ledger.drop(place, str(reason), row.where)
@@ -62,7 +66,7 @@ class TableReader:
         layout = recognise(list(self._names.values()), sample, self._source.columns)
         if self.layout and (self.layout.shape, "label" in self.layout.roles) != (layout.shape, "label" in layout.roles):
             raise Unclear(f"the rows change from {self.layout.describe()} to {layout.describe()}. Split the file.")
-        self.layout, self._roles = layout, layout.roles
+        self.layout, self._roles, self._recognised = layout, layout.roles, set(self._names.values())
         paired = layout.shape in ("pair", "contest")
         if self._stage != "sft" and not paired and "label" not in layout.roles:
             raise Unclear(
@@ -82,6 +86,14 @@ class TableReader:
                 holding.append(bool(self._split([], self._listed(values, names), flat, implicit=True)[0]))
             except (Malformed, Dropped):
                 continue
+        assert self.layout is not None
+        bare = [v for v in sample if isinstance(v.get(names[0]), str) and not turns.has_speakers(v[names[0]])]
+        other_text = any(isinstance(values.get(name), str) for values in bare for name in self.layout.unused)
+        if other_text and self._source.columns.prompt is None:
+            raise Unclear(
+                f"no column is known to hold the prompt. If one of {', '.join(self.layout.unused)} does, add "
+                f"data.columns.prompt=NAME; if {' and '.join(names)} each begin with it, data.columns.prompt=''."
+            )
         if sum(holding) < 0.9 * len(holding):
             raise Unclear(
                 f"no column holds the prompt, and {' and '.join(names)} do not repeat one. "
@@ -110,7 +122,9 @@ class TableReader:
             return [record]
         # A completion beside a conversation that already ends with an answer is a copy, or an extract, of it.
         whole = turns.history(self._get(row, "messages", required="completion" not in self._roles))
-        if "completion" in self._roles and not (self._ends_with_answer(whole) and not self._source.columns.completion):
+        asked = self._asked(row) if "completion" in self._roles and self._ends_with_answer(whole) else []
+        is_copy = self._ends_with_answer(whole) and _repeats(asked, whole)
+        if "completion" in self._roles and (self._source.columns.completion or not is_copy):
             record = self._record(row, [self._get(row, "completion", required=True)])
         else:
             while whole and whole[-1]["role"] != "assistant" and self._stage == "sft":
@@ -121,7 +135,7 @@ class TableReader:
             record = self._finish(row, asked + whole[:-1], [whole[-1:]])
         if "label" in self._roles:
             value = self._get(row, "label")
-            if self._stage in ("dpo", "reward") and self._is_rating_column() and self._labels.is_rating(value):
+            if self._stage in ("dpo", "reward") and self.layout.rated and self._labels.is_rating(value):
                 record.score = labels.number(value)
             else:
                 record.label = self._labels.thumb(value)
@@ -130,9 +144,6 @@ class TableReader:
     @staticmethod
     def _ends_with_answer(conversation: list[Turn]) -> bool:
         return bool(conversation) and conversation[-1]["role"] == "assistant"
-
-    def _is_rating_column(self) -> bool:
-        return any(word in normal(self._roles["label"][0]) for word in ("rating", "score", "star", "reward"))
 
     @staticmethod
     def _listed(values: dict[str, Any], names: list[str]) -> list[Any]:
@@ -202,7 +213,7 @@ class TableReader:
         if self._ends_with_answer(prompt):
             # Either it is the chosen conversation once more, or it is the history of the prompt column.
             asked, before = self._asked(row), prompt[:-1]
-            if not asked or asked[-1] in before:
+            if _repeats(asked, before):
                 prompt = before if any(turn["role"] == "user" for turn in before) else asked
             else:
                 prompt += asked
@@ -225,6 +236,8 @@ class TableReader:
             while shared < min(map(len, sides)) - 1 and all(side[shared] == sides[0][shared] for side in sides):
                 shared += 1
             opening = [turn for turn in prompt[:1] if turn["role"] == "system" != sides[0][0]["role"]]
+            if self._ends_with_answer(prompt) and prompt[-1] not in sides[0]:  # The prompt is only the history.
+                opening = prompt
             if not shared:
                 raise Dropped("the answers have different prompts")
             return opening + sides[0][:shared], [side[shared:] for side in sides]
@@ -246,3 +259,9 @@ class TableReader:
         if offered is None and isinstance(asked, dict):  # OpenAI's preference format keeps them beside the messages.
             offered = asked.get("tools")
         return Record(prompt, answers, tools=None if labels.is_blank(offered) else turns.tools(offered))
+
+
+def _repeats(asked: list[Turn], conversation: list[Turn]) -> bool:
+    """Whether a prompt column only quotes the conversation beside it, and does not carry it on."""
+    said = [turn["content"].strip() for turn in conversation if turn["role"] == "user"]
+    return not asked or asked[-1]["content"].strip() in said

@@ -11,12 +11,11 @@ from pathlib import Path
 from alignment.data.charsets import Note
 from alignment.data.hub import HubData
 from alignment.data.readers import SUFFIXES, read_file, suffix
-from alignment.data.records import Row
+from alignment.data.records import HELD_OUT, Row
 from alignment.errors import UserError, suggest
 from alignment.paths import shipped
 from alignment.recipe.data_schema import Source
 
-_HELD_OUT = ("validation", "valid", "val", "dev", "eval", "evaluation", "heldout", "holdout", "test")
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
@@ -59,12 +58,14 @@ def resolve(source: Source) -> tuple[Part, Part | None]:
     data = _open(source.path, source.data_dir, source)
     split = _train_split(data, source.split)
     train = _part(data, split, source.first_rows)
-    if source.eval_path or (source.eval_data_dir and not data.is_one_file):
+    if source.eval_path or source.eval_data_dir:
         other = _open(source.eval_path or source.path, source.eval_data_dir, source)
         held = _eval_split(other, source.eval_split, None) or _train_split(other, None)
         if set(other.identity(held)) & set(train.identity):
             raise UserError(f"The held-out rows of {other.name} are also the training rows. Name another eval_path.")
         return train, _part(other, held, source.eval_first_rows)
+    if data.is_one_file and (source.split or source.eval_split):
+        train.notes.append(f"{data.name} is one file, so data.split and data.eval_split do not apply")
     own = None if data.is_one_file else _eval_split(data, source.eval_split, split)
     if unread := [name for name in data.splits if name not in (split, own)]:
         train.notes.append(f"{data.name}: not read: {', '.join(unread)}; data.split and data.eval_split choose")
@@ -77,7 +78,7 @@ def _part(data: LocalData | HubData, split: str, first_rows: int | None) -> Part
 
 
 def _is_held_out(split: str) -> bool:
-    return any(word in _HELD_OUT for word in _words(split))
+    return any(word in HELD_OUT for word in _words(split))
 
 
 def _train_split(data: LocalData | HubData, wanted: str | None) -> str:
@@ -100,8 +101,8 @@ def _eval_split(data: LocalData | HubData, wanted: str | None, train: str | None
         return _named_split(data, "eval_split", wanted)
     if train and _is_held_out(train):
         return None
-    twins = [(train or "train").replace("train", word) for word in _HELD_OUT]  # train_sft goes with test_sft.
-    return next((name for name in [*twins, *_HELD_OUT] if name in data.splits and name != train), None)
+    twins = [(train or "train").replace("train", word) for word in HELD_OUT]  # train_sft goes with test_sft.
+    return next((name for name in [*twins, *HELD_OUT] if name in data.splits and name != train), None)
 
 
 def _named_split(data: LocalData | HubData, key: str, wanted: str) -> str:
@@ -112,7 +113,7 @@ def _named_split(data: LocalData | HubData, key: str, wanted: str) -> str:
 
 
 def _words(name: str) -> list[str]:
-    return re.findall(r"[a-z]+", name.lower())
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)]
 
 
 def _split_of(relative: Path, source: Source) -> str:
@@ -125,7 +126,7 @@ def _split_of(relative: Path, source: Source) -> str:
     if shard and len(relative.parts) > 1:  # A saved DatasetDict has a folder for each split.
         return relative.parts[-2]
     words = [word for part in reversed(relative.parts) for word in _words(part)]
-    named = next((word for word in words if word in ("train", *_HELD_OUT)), "train")
+    named = next((word for word in words if word in ("train", *HELD_OUT)), "train")
     return "train" if "train" in _words(relative.name) else named
 
 

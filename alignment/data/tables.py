@@ -53,6 +53,8 @@ def table_rows(lines: Iterator[Line], mapped: set[str]) -> Iterator[Row]:
             yield Row(where, {}, cells)
         elif filled(cells[len(names) :]):
             yield Row(where, {}, f"it has {len(cells)} cells and the header {len(names)}; is a quote missing?")
+        elif filled(cells) == ["```"]:  # The end of a table that was copied from a chat.
+            continue
         elif [str(cell).strip("\ufeff ") for cell in cells] != names:  # Joined exports repeat their header.
             pairs = itertools.zip_longest(names, cells[: len(names)], fillvalue="")
             values = {name: cell for name, cell in pairs if name}

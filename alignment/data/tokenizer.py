@@ -34,7 +34,7 @@ def load_chat(recipe: Recipe, source: str, revision: str | None = None) -> Chat:
         tokenizer = AutoTokenizer.from_pretrained(
             source, revision=revision, trust_remote_code=recipe.model.trust_remote_code
         )
-    except (OSError, ValueError, ImportError) as error:
+    except Exception as error:  # The Hub client and the tokenizers library share no base class.
         cause = str(error).strip().partition("\n")[0]
         remote = "trust_remote_code" in str(error)
         cure = "Add model.trust_remote_code=true if you trust it." if remote else "model.tokenizer names another."

@@ -145,6 +145,10 @@ def is_transcript(value: Any) -> bool:
     return isinstance(value, str) and value[:40].lstrip().startswith("Human:") and _ASSISTANT in value
 
 
+def has_speakers(value: str) -> bool:
+    return is_transcript(value) or bool(_SPELT_TURNS.match(value))
+
+
 def transcript(value: str) -> list[Turn]:
     """The turns of "Human: ... Assistant: ...". A speaker who speaks twice running has one turn."""
     pieces = _SPEAKER.split(text(value))

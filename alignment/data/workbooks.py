@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from alignment.data.charsets import open_bytes
+from alignment.data.charsets import Note, open_bytes
 from alignment.data.records import Malformed, Row
 from alignment.data.tables import HEADER_SEARCH_ROWS, Line, filled, find_header, table_rows
 from alignment.errors import UserError, suggest
@@ -17,7 +17,7 @@ from alignment.errors import UserError, suggest
 _CELL_REFERENCE = re.compile(r"(?<![A-Za-z])\$?[A-Z]{1,3}\$?\d+(?![\d(])|\[")
 
 
-def read_workbook(path: Path, sheet: str | None, mapped: set[str]) -> Iterator[Row]:
+def read_workbook(path: Path, sheet: str | None, mapped: set[str], note: Note) -> Iterator[Row]:
     import openpyxl
 
     with ExitStack() as stack:
@@ -33,13 +33,13 @@ def read_workbook(path: Path, sheet: str | None, mapped: set[str]) -> Iterator[R
             sheet = _choose_sheet(path, tables, mapped)
         elif sheet not in tables:
             raise UserError(f"{path} has no sheet '{sheet}'. {suggest(sheet, tables)}")
-        yield from table_rows(_lines(path, *tables[sheet]), mapped)
+        yield from table_rows(_lines(path, *tables[sheet], note), mapped)
 
 
 def _choose_sheet(path: Path, tables: dict[str, tuple[Any, Any]], mapped: set[str]) -> str:
     known = {}
     for title, pages in tables.items():
-        rows = (list(cells) for _, cells in _lines(path, *pages) if filled(cells))
+        rows = (list(cells) for _, cells in _lines(path, *pages, lambda _: None) if filled(cells))
         if head := list(itertools.islice(rows, HEADER_SEARCH_ROWS)):
             known[title] = min(find_header(head, mapped)[1], 2)
     best = [title for title in known if known[title] == max(known.values())]
@@ -49,11 +49,14 @@ def _choose_sheet(path: Path, tables: dict[str, tuple[Any, Any]], mapped: set[st
     return best[0]
 
 
-def _lines(path: Path, typed: Any, computed: Any) -> Iterator[Line]:
+def _lines(path: Path, typed: Any, computed: Any, note: Note) -> Iterator[Line]:
     for page in (typed, computed):
         page.reset_dimensions()  # Some programs record a wrong size, which would hide rows.
     for number, (cells, results) in enumerate(zip(typed.iter_rows(), computed.iter_rows(), strict=True), 1):
-        yield f"{path}, sheet {typed.title}, row {number}", list(map(_cell, cells, results))
+        texts = list(map(_cell, cells, results))
+        if any(cell.data_type == "f" and text != cell.value for cell, text in zip(cells, texts, strict=True)):
+            note(f"{path.name} has formulas that read other cells, and their results were taken")
+        yield f"{path}, sheet {typed.title}, row {number}", texts
 
 
 def _cell(cell: Any, result: Any) -> str | Malformed:

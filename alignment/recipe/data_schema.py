@@ -22,9 +22,10 @@ class Columns:
     rejected: str | None = None  # Column of the other answer.
     answers: Any = None  # Columns of competing answers, or one column that holds a list of them.
     winner: Any = None  # Column that names the better of two answers; a list of columns is a vote.
-    scores: Any = None  # Columns of the answers' scores, or one that holds a list; higher is better.
+    scores: Any = None  # Columns of the answers' scores, or one that holds a list or a rating; higher is better.
     ranks: Any = None  # Like `scores`, but lower is better.
     text: str | None = None  # SFT: column of plain text, trained on every token.
+    split: str | None = None  # Column that marks held-out rows as test or validation. For any role, '' means none.
 
 
 @dataclass
