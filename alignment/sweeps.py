@@ -44,6 +44,6 @@ def expand(request: Request) -> dict[str, Request]:
 def _run(request: Request) -> int:
     """In a process of its own, since libraries keep state and memory from one run to the next."""
     command = [sys.executable, "-m", "alignment", *request.arguments()]
-    with subprocess.Popen(command, start_new_session=True, preexec_fn=signals.die_with_parent) as child:
-        with signals.handled(child.send_signal):
-            return child.wait()
+    child = subprocess.Popen(command, start_new_session=True, preexec_fn=signals.die_with_parent)
+    with signals.handled(child.send_signal):
+        return child.wait()

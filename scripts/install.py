@@ -1,4 +1,4 @@
-"""Creates the virtual environment and installs the pinned packages. `make install` runs this with the system's Python."""
+"""Creates the virtual environment and installs the pinned packages. `make install` runs this."""
 
 import os
 import re

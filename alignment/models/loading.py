@@ -81,7 +81,7 @@ def load_start(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, training:
     if quantization and not stays_quantized:
         model = model.dequantize(dtype=dtype).requires_grad_(True)
     for layer in model.modules():
-        # On processors with AVX512-bf16, bitsandbytes repacks 4-bit weights in eval mode, and later gradients are wrong.
+        # With AVX512-bf16, bitsandbytes repacks 4-bit weights in eval mode, and later gradients are wrong.
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False
 

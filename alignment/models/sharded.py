@@ -35,13 +35,17 @@ def full_shape(parameter: Tensor) -> torch.Size:
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 
 
+def gathered(*parameters: Tensor) -> contextlib.AbstractContextManager[object]:
+    """Makes parameters whole while the model loads, when ZeRO-3 may already have split them. Changes are kept."""
+    split = sorted((each for each in parameters if hasattr(each, "ds_id")), key=lambda each: each.ds_id)
+    if not split:
+        return contextlib.nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters(split, modifier_rank=0)
+
+
 @contextlib.contextmanager
 def editing(parameter: Tensor) -> Iterator[None]:
-    """Lets a parameter be changed in place while the model loads, when ZeRO-3 may already have split it."""
-    gathered: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
-    if hasattr(parameter, "ds_id"):
-        import deepspeed
-
-        gathered = deepspeed.zero.GatheredParameters([parameter], modifier_rank=0)
-    with gathered, torch.no_grad():
+    with gathered(parameter), torch.no_grad():
         yield

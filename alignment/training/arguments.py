@@ -20,7 +20,7 @@ def common_fields(recipe: Recipe, plan: Plan, steps: int, folder: Path, fast: bo
         "learning_rate": train.lr,
         "lr_scheduler_type": train.schedule,
         "warmup_steps": warmup,
-        "optim": _optimizer(train.optimizer, plan),
+        "optim": "adamw_torch_fused" if train.optimizer == "adamw" else train.optimizer,
         "weight_decay": train.weight_decay,
         "adam_epsilon": train.adam_epsilon,
         "max_grad_norm": train.max_grad_norm,
@@ -30,8 +30,7 @@ def common_fields(recipe: Recipe, plan: Plan, steps: int, folder: Path, fast: bo
         "activation_checkpointing": plan.checkpointing,
         "bf16": plan.precision == "bf16",
         "fp16": plan.precision == "fp16",
-        # accelerate does not start DeepSpeed when told to use the CPU; with no card in sight it gets there by itself.
-        "use_cpu": plan.device == "cpu" and plan.sharding not in ("zero2", "zero3"),
+        "use_cpu": plan.device == "cpu",
         "dataloader_pin_memory": plan.device == "cuda",
         "ddp_find_unused_parameters": not fast,
         "ddp_broadcast_buffers": False,
@@ -45,12 +44,6 @@ def common_fields(recipe: Recipe, plan: Plan, steps: int, folder: Path, fast: bo
     return fields | ({"pad_to_multiple_of": None} if fast or plan.device == "cpu" else {})
 
 
-def _optimizer(name: str, plan: Plan) -> str:
-    if name != "adamw":
-        return name
-    return "adamw_torch" if plan.offload else "adamw_torch_fused"
-
-
 def _deepspeed(plan: Plan) -> dict[str, Any]:
     zero: dict[str, Any] = {"stage": int(plan.sharding[-1]), "reduce_bucket_size": "auto"}
     host = {"device": "cpu", "pin_memory": plan.device == "cuda"}
@@ -62,6 +55,8 @@ def _deepspeed(plan: Plan) -> dict[str, Any]:
     return {
         "zero_optimization": zero,
         "zero_allow_untested_optimizer": True,
+        # Otherwise offload silently replaces any optimizer with DeepSpeed's own Adam.
+        "zero_force_ds_cpu_optimizer": False,
         "bf16": {"enabled": "auto"},
         "fp16": {"enabled": "auto"},
         "train_batch_size": "auto",

@@ -16,7 +16,7 @@ from alignment.models.speed import accelerate_model, unwrap_adapter
 from alignment.planning.plan import Plan
 from alignment.recipe.origin import Origin
 from alignment.recipe.schema import Recipe
-from alignment.training import strategy
+from alignment.training import strategy, trl_private
 from alignment.training.arguments import common_fields
 from alignment.training.batching import Schedule
 from alignment.training.stages.dpo import Dpo
@@ -70,6 +70,9 @@ def build(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, data: Prepared
     if plan.sharding not in ("zero2", "zero3"):
         for parameter in trainable(trainer.model).values():
             parameter.data = parameter.data.to(torch.float32)
+    trl_private.expose_head_bias(trainer.model)
+    if plan.sharding == "fsdp" and recipe.uses_adapter and start.new_ids:
+        trl_private.keep_token_tables_together(trainer.model)
     if fast:
         accelerate_model(trainer.model, plan.attention, fuse=plan.sharding != "zero3")
         if recipe.stage != "reward":

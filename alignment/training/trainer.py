@@ -43,7 +43,7 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
         self.reference: dict[str, float] = {}
         self.tokens_seen = 0
         self._passes: list[tuple[dict[str, float], dict[str, int]]] = []
-        with trl_private.no_reference_model():
+        with trl_private.no_reference_model(), trl_private.whole_token_tables(trl_arguments["model"]):
             super().__init__(train_dataset=rows, **trl_arguments)
         if self.uses_reference:
             trl_private.read_reference_from_batches(self)

@@ -1,11 +1,17 @@
-"""Everything that reaches past TRL's public interface. tests/training/test_trl_private.py fails if one changes."""
+"""Everything that reaches past the public interface of TRL and of the libraries below it.
+
+tests/training/test_trl_private.py fails if one of these changes.
+"""
 
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+from peft.tuners.trainable_tokens import layer as token_layer
 from trl.trainer import dpo_trainer, kto_trainer
+
+from alignment.models.sharded import gathered
 
 
 class PreparedRows:
@@ -22,6 +28,31 @@ def no_reference_model() -> Iterator[None]:
         for module in (dpo_trainer, kto_trainer):
             stack.enter_context(mock.patch.object(module, "create_model_from_path", return_value=None))
         yield
+
+
+@contextlib.contextmanager
+def whole_token_tables(model: Any) -> Iterator[None]:
+    """While PEFT copies new tokens' rows. Its own way of gathering them under ZeRO-3 assumes a CUDA device."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(token_layer, "check_deepspeed_zero3_enabled", return_value=False))
+        tables = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+        stack.enter_context(gathered(*{table.weight for table in tables}))
+        yield
+
+
+def expose_head_bias(model: Any) -> None:
+    """TRL's head reads `lm_head.bias`, which PEFT's wrapper for new tokens does not pass on."""
+    head = model.get_output_embeddings()
+    if head is not None and not hasattr(head, "bias"):
+        vars(head)["bias"] = head.original_module.bias
+
+
+def keep_token_tables_together(model: Any) -> None:
+    """For FSDP. With new tokens, PEFT wraps a tied embedding and head in a way that hides the tie from accelerate.
+
+    It would then shard their one weight twice. Not finding them, it leaves both in the root's group.
+    """
+    model.get_input_embeddings = model.get_output_embeddings = lambda: None
 
 
 def read_reference_from_batches(trainer: Any) -> None:

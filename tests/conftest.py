@@ -1,0 +1,57 @@
+import os
+
+# Two test processes share the machine, and tiny models gain nothing from threads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+from alignment.console import quiet_libraries  # noqa: E402
+
+quiet_libraries()
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Our caches start empty. Downloads and DeepSpeed's compiled code stay where they are."""
+    from pathlib import Path
+
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(usual / "huggingface")))
+        patch.setenv("TORCH_EXTENSIONS_DIR", os.environ.get("TORCH_EXTENSIONS_DIR", str(usual / "torch_extensions")))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(family, **config) is the folder of a tiny random model."""
+    from alignment.models.tiny import write_tiny
+
+    made = {}
+
+    def folder(family="llama", **changes):
+        key = (family, *sorted(changes.items()))
+        if key not in made:
+            made[key] = tmp_path_factory.mktemp(family)
+            write_tiny(made[key], family, **changes)
+        return made[key]
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    from tests.support import write_pairs
+
+    return write_pairs(tmp_path_factory.mktemp("data") / "pairs.jsonl", 11)
+
+
+@pytest.fixture
+def lab(tmp_path, tiny, pairs):
+    from tests.support import Lab
+
+    return Lab(tmp_path, tiny(), pairs)
