@@ -13,6 +13,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from trl.trainer.utils import FusedCausalLMOutput
 
+from alignment.models.fused import compute_dtype
+
 CHUNK_TOKENS = 512
 # On a CPU a block of logits should stay in cache. On a GPU fewer, larger kernels win, so a block spans the vocabulary.
 CPU_BLOCK_WORDS = 2048
@@ -34,10 +36,9 @@ def install_head(model: PreTrainedModel) -> None:
     def head_forward(hidden: Tensor, targets: Tensor | None = None, statistics: bool = True) -> Any:
         if targets is None:
             return own_head_forward(hidden)
-        weight, device = head.weight, hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        with torch.autocast(device, enabled=False):
-            hidden, targets = hidden.to(weight.device, dtype), targets.to(weight.device)
+        weight = head.weight
+        hidden, targets = hidden.to(weight.device, compute_dtype(weight)), targets.to(weight.device)
+        with torch.autocast(weight.device.type, enabled=False):
             return _Score.apply(hidden, weight, targets, softcap, statistics, torch.is_grad_enabled())
 
     # `generate` reads this signature to learn which arguments the model takes.

@@ -3,6 +3,7 @@
 from peft import PeftModel
 from transformers import PreTrainedModel
 
+from alignment.models.fused import fuse_layers
 from alignment.models.shared_prefix import share_prefixes
 
 
@@ -13,3 +14,5 @@ def unwrap_adapter(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
 def accelerate_model(model: PreTrainedModel | PeftModel, attention: str = "sdpa", fuse: bool = True) -> None:
     """The architecture must have no `shared_prefix.obstacle`."""
     share_prefixes(unwrap_adapter(model), flash=attention == "flash_attention_2")
+    if fuse:
+        fuse_layers(model)

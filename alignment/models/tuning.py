@@ -1,5 +1,58 @@
-"""Settings of the whole process that make training faster and change no result."""
+"""Settings of the whole process that make training on a CPU faster. They change results by rounding only."""
+
+import contextlib
+import ctypes
+import functools
+import platform
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGEST_MMAP_THRESHOLD = 32 << 20
+# Below this, oneDNN's set-up for each new shape costs more than it saves.
+_SMALLEST_SIDE = 64
 
 
 def tune_process(device: str) -> None:
-    pass
+    if device == "cpu":
+        _keep_freed_memory()
+        if onednn_is_faster():
+            use_onednn()
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands freed activations back to the system, and every pass then faults the same pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def onednn_is_faster() -> bool:
+    """MKL, torch's default, leaves AVX-512 unused on AMD processors.
+
+    This goes by the processor and not by a timing, so that a resumed run computes as it did before.
+    """
+    with contextlib.suppress(OSError):
+        is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+        return is_amd and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return False
+
+
+@functools.cache
+def use_onednn() -> torch.library.Library:
+    """Sends large fp32 matrix products to oneDNN, for as long as the returned library lives."""
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # That a kernel is being replaced.
+        library.impl("mm", _multiply, "CPU")
+    return library
+
+
+def _multiply(left: Tensor, right: Tensor) -> Tensor:
+    if left.dtype == right.dtype == torch.float32 and min(*left.shape, *right.shape) >= _SMALLEST_SIDE:
+        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    return torch.mm(left, right, out=left.new_empty(0))

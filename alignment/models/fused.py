@@ -1,0 +1,79 @@
+"""Layers rewritten to make fewer passes over memory, and to keep less for the backward pass. The maths is the same."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+
+_PLAIN_NORMS = ("LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm")
+
+
+def fuse_layers(model: nn.Module) -> None:
+    """Not for ZeRO-3, which gathers a weight only when the module that owns it is called."""
+    for layer in model.modules():
+        if type(layer).__name__ in _PLAIN_NORMS:
+            _fuse_norm(layer)
+        elif isinstance(layer, LoraLayer) and list(layer.lora_A) == ["default"] and not layer.lora_variant:
+            _fuse_lora(layer)
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product with `tensor` would run."""
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+
+
+def _fuse_lora(layer: LoraLayer) -> None:
+    """PEFT copies the input to fp32 and back, then scales and adds the update in passes of their own."""
+    own_forward = layer.forward
+
+    def forward(inputs: Tensor) -> Tensor:
+        if layer.disable_adapters or layer.merged:
+            return own_forward(inputs)
+        down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        dtype = compute_dtype(down)
+        flat = inputs.flatten(0, -2)
+        output = layer.base_layer(flat)
+        # A new adapter adds exactly nothing to the reference pass. Only on a CPU is it free to look.
+        if torch.is_grad_enabled() or not flat.is_cpu or up.any():
+            reduced = F.linear(layer.lora_dropout["default"](flat).to(dtype), down.to(dtype))
+            # Other layers may return a view, or a tensor that their backward pass needs.
+            add = Tensor.addmm_ if type(layer.base_layer) is nn.Linear else Tensor.addmm
+            output = add(output, reduced.to(output.dtype), up.to(output.dtype).T, alpha=layer.scaling["default"])
+        return output.unflatten(0, inputs.shape[:-1])
+
+    layer.forward = forward
+
+
+def _fuse_norm(layer: nn.Module) -> None:
+    def forward(hidden: Tensor) -> Tensor:
+        weight, epsilon = layer.weight, layer.variance_epsilon
+        if hidden.is_cuda and hidden.dtype == weight.dtype:
+            # Autocast would run this in fp32 and return that. The kernel accumulates in fp32 anyway.
+            with torch.autocast("cuda", enabled=False):
+                return F.rms_norm(hidden, weight.shape, weight, epsilon)
+        return _RmsNorm.apply(hidden, weight, epsilon)
+
+    layer.forward = forward
+
+
+class _RmsNorm(torch.autograd.Function):
+    """Keeps its input and one number a token, as torch's CUDA kernel does."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
+        inverse = length.square_().div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(hidden, weight, inverse)
+        return (hidden * inverse).mul_(weight).to(torch.promote_types(hidden.dtype, weight.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        hidden, weight, inverse = ctx.saved_tensors
+        scaled = upstream * inverse
+        to_weight = (scaled * hidden).flatten(0, -2).sum(0).to(weight.dtype) if ctx.needs_input_grad[1] else None
+        scaled.mul_(weight)
+        along = (scaled * hidden).mean(-1, keepdim=True).mul_(inverse.square())
+        return scaled.addcmul_(hidden, along, value=-1).to(hidden.dtype), to_weight, None
