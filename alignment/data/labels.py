@@ -92,7 +92,7 @@ class LabelReader:
             raise Dropped("tie")
         if meaning not in ("good", "bad"):
             shown = str(value).strip()[:40]
-            cure = f"Add it to data.labels.good, .bad or (to drop it) .tie, such as data.labels.good=['{shown}']"
+            cure = f"Add it to data.labels.good, .bad or (to drop it) .tie, such as \"data.labels.good=['{shown}']\""
             if rating is not None:
                 cure = f"For ratings, name the lowest good one, such as data.labels.threshold=4. {cure}"
             raise Unclear(f"the label '{shown}' is not a known thumb. {cure}. data.columns.label='' ignores labels.")

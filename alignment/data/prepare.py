@@ -147,6 +147,9 @@ class _Builder:
             if not summary["desirable"] or not summary["undesirable"]:
                 ledger.note("Every training row has the same label, so nothing shows the model the other kind")
         summary |= ledger.close(catalog.rows[index] for index in np.flatnonzero(copies))
+        worst = next(iter(summary["dropped"]), "")
+        if worst in _CURES and summary["dropped"][worst] > summary["kept"]:
+            summary["notes"].append(f"Most rows were dropped ({worst}). {_CURES[worst]}")
         summary |= {
             "shape": "; ".join(dict.fromkeys(shape for part in self._parts for shape in part["shapes"])),
             "revision": self._parts[0]["revision"],

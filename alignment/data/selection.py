@@ -60,12 +60,15 @@ class Catalog:
         record, stage = example.record, self.recipe.stage
         ids = [array("i", part).tobytes() for part in example.ids]
         label = stage == "kto" and bool(record.label)
-        key = _hash(bytes([own_eval, record.held, label]), *ids)
+        # A weighted source stands alone: its rows must not give way to copies that have another weight.
+        mix = self.recipe.data.mix
+        scope = repr((own_eval, record.held, source if mix and mix[source].weight != 1 else None)).encode()
+        key = _hash(scope, bytes([label]), *ids)
         if key in self._seen and "duplicates" not in self.recipe.data.keep:
             self.ledger.drop(record.rows, "duplicate", record.where)
             return False
         if stage != "sft":
-            opposite = _hash(bytes([own_eval, record.held, stage == "kto" and not label]), ids[0], *ids[:0:-1])
+            opposite = _hash(scope, bytes([stage == "kto" and not label]), ids[0], *ids[:0:-1])
             if opposite in self._seen and opposite != key:
                 self.contradictions += 1
                 self.first_contradiction = self.first_contradiction or record.where

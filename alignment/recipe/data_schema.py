@@ -1,7 +1,7 @@
 """The `data.*` keys."""
 
 import codecs
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from alignment.errors import UserError, suggest
@@ -72,6 +72,9 @@ def check_data(data: Data) -> None:
     """Refuse values that have the right type and still make no sense."""
     if data.mix and data.path:
         raise UserError(f"data.mix takes the place of data.path ({data.path}). Add data.path=null, or list it there.")
+    for key in fields(Source) if data.mix else ():
+        if getattr(data, key.name) != getattr(Source(), key.name):
+            raise UserError(f"data.{key.name} does not reach the sources of data.mix. Set it in each that needs it.")
     if not 0 <= data.eval_fraction < 1:
         raise UserError(f"data.eval_fraction={data.eval_fraction} must be at least 0 and below 1, such as 0.05.")
     if data.eval_rows is not None and data.eval_rows < 0:

@@ -65,6 +65,13 @@ def test_nothing_left_says_why(rows, message, prepared):
         prepared(rows)
 
 
+def test_losing_most_rows_is_pointed_out(prepared):
+    rows = [{"prompt": f"q{max(i, 1)}", "completion": f"a{i}", "label": i % 2} for i in range(6)]
+    assert prepared(rows)[0].summary["notes"] == [
+        "Most rows were dropped (no opposite answer to the same prompt). Thumbs that do not pair up suit kto."
+    ]
+
+
 @pytest.mark.parametrize("stage", ["dpo", "kto"])
 def test_prompts_are_held_out_whole_by_seed_and_not_by_order(stage, prepared):
     rows = pairs(100, each=4)
@@ -103,6 +110,12 @@ def test_a_mixture_is_weighted_after_the_split(prepared, as_file):
     assert result.summary["dropped"] == {"left out by weight": 30}
     split, _ = prepared(None, mix=mix, eval_fraction=0.4)
     assert len(split.eval) == len(prompts(split.eval)) == 20 and not prompts(split.eval) & prompts(split.train)
+
+
+def test_a_weight_holds_for_rows_that_another_source_also_has(prepared, as_file):
+    path = as_file(pairs(4))
+    assert len(prepared(None, mix=[Source(path=path), Source(path=path)])[0].train) == 4
+    assert len(prepared(None, mix=[Source(path=path, weight=0.5), Source(path=path, weight=2)])[0].train) == 10
 
 
 def test_one_source_s_held_out_prompt_does_not_train_through_another(prepared, as_file):
@@ -215,6 +228,7 @@ def test_the_summary_shows_counts_and_trained_tokens_on_any_terminal(prepared, c
         ({"first_rows": 0}, "first_rows"),
         ({"encoding": "ansii"}, "not an encoding"),
         ({"path": "a", "mix": [Source(path="b")]}, "data.path=null"),
+        ({"first_rows": 5, "mix": [Source(path="b")]}, "does not reach"),
         ({"mix": [Source(path="b", weight=0)]}, "data.mix.0.weight"),
     ],
 )
