@@ -12,6 +12,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
+from alignment.console import quiet_libraries  # noqa: E402
 from alignment.errors import RunFailed, UserError  # noqa: E402
 from scripts.memory_check import cases, published  # noqa: E402
 
@@ -42,6 +43,7 @@ def check(parts: list[str], observations: Path) -> dict[str, Any]:
         report["traces"] = _each(traced.compare, cases.TRACED)
     for part, chosen in (("cpu", cases.MEASURED), ("sharded", cases.SHARDED)):
         if part in parts:
+            quiet_libraries()
             from scripts.memory_check import measured
 
             with tempfile.TemporaryDirectory() as folder:

@@ -6,6 +6,7 @@ HEAD_CHUNK = 512  # Scored tokens in one chunk of our output head.
 CPU_HEAD_BLOCK = 2048  # Words in one block of its logits on CPU.
 _TRL_TILE = (4096, 32768)  # Tokens and vocabulary entries in one tile of TRL's.
 _FP32 = 4
+_FUSED_NORM_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _SHARED_INPUTS = (("q_proj", "k_proj", "v_proj"), ("o_proj",), ("gate_proj", "up_proj"), ("down_proj",))
 
 
@@ -31,7 +32,7 @@ def layer_scratch(step: Step) -> float:
     else:
         backward = narrow + wide * (3 if down else 2)
     forward = 0.0
-    if down and _private_copy(step, down):
+    if down and _private_copy(step, down) and not step.fused_layers:
         # PEFT widens the product for the adapter, and dropout copies that, while the residual, the normalized input
         # and the frozen layer's result wait.
         forward = 3 * narrow + wide + shape.intermediate_size * step.adapter * (1 + step.adapter_dropout)
@@ -45,10 +46,15 @@ def _normalized(step: Step) -> float:
     return {"gemma2": 4, "qwen3": 2 + heads}.get(shape.family, 2)
 
 
+def norm_keeps_its_input(step: Step) -> bool:
+    """Whether a norm is one kernel, which keeps nothing else. LayerNorm always is."""
+    return step.shape.biases == "all" or (step.fused_layers and step.shape.family in _FUSED_NORM_FAMILIES)
+
+
 def norm_saved(step: Step) -> float:
     """Per token. transformers' RMSNorm keeps its input in fp32, and the normalized input when its weight trains."""
     hidden = step.shape.hidden_size
-    if step.shape.biases == "all":  # LayerNorm is one kernel.
+    if norm_keeps_its_input(step):
         return hidden * step.residual
     return hidden * (_FP32 + (0 if step.rank else step.residual))
 
@@ -100,11 +106,13 @@ def _private_copy(step: Step, linear: Linear) -> int:
     if not step.rank:
         follows_norm = linear.name not in ("o_proj", "down_proj")
         return step.compute if follows_norm and step.residual > step.compute else 0
-    width = step.compute if step.autocast else step.adapter
+    # PEFT's own layer first copies its input to the adapter's dtype.
+    given = step.compute if step.fused_layers or step.sharding == "fsdp" else step.adapter
+    width = step.compute if step.autocast else given
     if step.adapter_dropout:
         # CUDA keeps a mask of bytes; on CPU it is as wide as the input.
-        return width + (1 if step.device == "cuda" else step.adapter)
-    return width if step.adapter > step.compute and step.sharding != "fsdp" else 0
+        return width + (1 if step.device == "cuda" else given)
+    return width if given > step.compute else 0
 
 
 def head_working(step: Step) -> float:
@@ -121,7 +129,8 @@ def head_working(step: Step) -> float:
         return hidden + tile * step.compute
     words = min(vocabulary, step.head_block or vocabulary)
     # A head that trains adds each block's share of its gradient, and the block itself where that must be cast.
-    block = 0 if step.rank else step.head_parameters * words / vocabulary * step.compute * (1 + step.casts_weights)
+    copies = step.trains_head + (step.casts_weights and not step.rank)
+    block = copies * step.head_parameters * words / vocabulary * step.compute
     return hidden + min(step.tokens, HEAD_CHUNK) * words * 2 * _FP32 + block
 
 

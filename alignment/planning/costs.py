@@ -14,12 +14,16 @@ _FP32_SHARE_OF_PEAK = 1 / 8  # Without tensor cores.
 _SLOWDOWN = {"qlora": 1.3, "int8": 2.0}
 _OFFLOAD_SLOWDOWN = 2.0
 
+# malloc keeps freed tensors' pages and cannot always reuse them. docs/memory.md has the measurements.
+_HEAP_SLACK = 1.5
+
 
 def host_ram_gib(step: Step, estimate: Estimate, machine: Machine) -> float:
     """The most that one node needs at a time. Weight files are mapped rather than copied, and are not counted."""
     processes = machine.devices * PROCESS_GIB
     if machine.is_cpu:
-        return processes + machine.devices * (estimate.peak + estimate.offloaded) / GIB
+        churned = sum(estimate.terms[name] for name in ("activations", "head", "gradients"))
+        return processes + machine.devices * (estimate.peak + estimate.offloaded + _HEAP_SLACK * churned) / GIB
     # One rank gathers what is saved. FSDP shards a model that is first put together on the host.
     staged = max(step.trainable * 4, step.base_bytes if step.sharding == "fsdp" else 0)
     return processes + (machine.devices * estimate.offloaded + staged) / GIB

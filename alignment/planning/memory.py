@@ -125,10 +125,13 @@ def _at_head(step: Step, backward: bool) -> dict[str, float]:
     layers = step.shape.layers
     final_norm = step.tokens * activations.norm_saved(step) + activations.layer_input(step)
     head = activations.head_working(step)
-    if backward and not step.rank and step.head in ("chunked", "tiled"):
+    if backward and step.trains_head and step.head != "full":
         head += step.head_parameters * _FP32
+    if step.trains_head and step.rank:
+        head += step.head_parameters * step.weight  # PEFT writes the trained rows into a copy of the matrix.
     # Autocast caches its casts until the forward pass ends, checkpointed or not.
-    casts = 0 if step.checkpointing and backward else layers * _layer_casts(step)
+    cached = not backward and not (step.rank and step.fused_layers)
+    casts = 0 if step.checkpointing and not cached else layers * _layer_casts(step)
     return {
         "gradients": _gradients(step, 0),
         "activations": _kept_by_layers(step, layers) + final_norm,
@@ -142,8 +145,8 @@ def _at_layer(step: Step, below: int) -> dict[str, float]:
     above = step.shape.layers - below
     done = above * step.trainable_per_layer + (0 if step.rank or step.head == "score" else step.head_parameters)
     held = _kept_by_layers(step, below) + activations.layer_saved(step) + activations.layer_scratch(step)
-    if step.checkpointing and step.residual < _FP32:
-        held += activations.layer_input(step)  # In fp32 the first norm keeps this very tensor.
+    if step.checkpointing and step.residual < _FP32 and not activations.norm_keeps_its_input(step):
+        held += activations.layer_input(step)  # Otherwise the first norm keeps this very tensor.
     if step.keeps_layer_gradients:
         held += 2 * (above - 1) * activations.layer_input(step)
     largest = max(each.size for each in step.linears)
@@ -166,7 +169,7 @@ def _at_layer(step: Step, below: int) -> dict[str, float]:
 def _at_embeddings(step: Step) -> dict[str, float]:
     """The embeddings' gradient is dense, and made whole before it joins an earlier one or the head's."""
     copies = (step.accumulates or _state_split(step) > 1) + (step.shape.tied_embeddings and step.head != "score")
-    fresh = 0 if step.rank else copies * step.head_parameters * step.trained
+    fresh = (step.token_rows if step.rank else copies) * step.head_parameters * step.weight
     return {
         "gradients": _gradients(step, 1) + fresh,
         "activations": activations.layer_input(step),

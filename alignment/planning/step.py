@@ -51,13 +51,14 @@ class Step:
     adapter: int = 4
     frozen_adapter: int = 0  # Bytes of an earlier adapter under the new one.
     adapter_dropout: bool = False
+    token_rows: bool = False  # The embedding and head rows of new tokens train beside the adapters.
     autocast: bool = False  # Wider weights and inputs are cast down for each matrix product.
 
     optimizer_state: float = 8  # Per trained parameter.
     optimizer_scratch: float = 0  # Per trained parameter, during the update only.
     accumulates: bool = True  # Gradients of earlier passes are held during this one.
     checkpointing: bool = False
-    fused_layers: bool = False  # The norms and MLP of alignment.models, which keep less than transformers' own.
+    fused_layers: bool = False  # The norms and adapters of alignment.models.fused, which keep less.
     head: str = "chunked"  # chunked (ours), tiled (TRL's), full (every logit at once) or score (no vocabulary).
     head_block: int | None = None  # Words in one block of our head's logits. None: the whole vocabulary.
     repeats_keys: bool = False  # Grouped keys and values are copied for each query head.
@@ -83,6 +84,11 @@ class Step:
     def trained(self) -> int:
         """Bytes of a trained parameter, and of its gradient."""
         return self.adapter if self.rank else self.weight
+
+    @cached_property
+    def trains_head(self) -> bool:
+        """Whether a gradient of the vocabulary head's whole size is made, as it is even for a few rows."""
+        return self.head != "score" and (not self.rank or self.token_rows)
 
     @cached_property
     def uses_deepspeed(self) -> bool:

@@ -18,6 +18,8 @@ _ALIASES = {
     "c_fc": ("up_proj",),
     "c_proj": ("o_proj", "down_proj"),
 }
+# Only the tokenizer could say whether the model knows these formats' markers. They are taken to be new.
+_TEMPLATES_WITH_MARKERS = ("chatml", "llama3", "gemma")
 _SOFT_CAPPED = ("gemma2",)
 
 
@@ -75,10 +77,12 @@ def build_step(recipe: Recipe, machine: Machine, choice: Choice) -> Step:
         adapter=compute if deepspeed else 4,
         frozen_adapter=start.frozen_adapter_bytes(recipe),
         adapter_dropout=recipe.lora.dropout > 0,
+        token_rows=recipe.uses_adapter and recipe.model.template in _TEMPLATES_WITH_MARKERS,
         autocast=compute < 4 and not deepspeed,
         optimizer_state=optimizer_state(recipe.train.optimizer),
         accumulates=accumulation(recipe, machine, choice.micro_batch) > 1,
         checkpointing=choice.checkpointing,
+        fused_layers=shares and choice.strategy.sharding != "zero3",
         head="score" if recipe.stage == "reward" else "chunked" if shares else "tiled",
         head_block=CPU_HEAD_BLOCK if machine.is_cpu else None,
         joins_rows=sdpa and shares,

@@ -5,7 +5,7 @@ from typing import Any
 
 from alignment.recipe.compose import Request
 from alignment.recipe.schema import Recipe
-from alignment.recipe.shape import Shape
+from alignment.recipe.shape import Shape, count_parameters
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Case:
     checkpointing: bool
     precision: str = "bf16"
     extra: tuple[str, ...] = ()
+    layers: int | None = None  # In place of the model's own number.
 
     @property
     def id(self) -> str:
@@ -38,7 +39,11 @@ class Case:
         ]
 
     def recipe(self) -> Recipe:
-        return Request(self.stage, self.overrides()).compose()
+        recipe = Request(self.stage, self.overrides()).compose()
+        if self.layers and (shape := recipe.model.shape):
+            shape.layers = self.layers
+            shape.parameters = count_parameters(shape)
+        return recipe
 
     def result(self, predicted_gib: float, observed_gib: float) -> dict[str, Any]:
         return {

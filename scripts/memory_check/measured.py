@@ -1,24 +1,28 @@
-"""The memory model against real training runs on CPU, started by the command line and measured by the kernel."""
+"""The memory model against real training runs on CPU, with the real trainers, measured by the kernel."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import random
 import string
-import subprocess
-import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from alignment.errors import RunFailed
+from alignment import jobs, launch, worker
 from alignment.models.tiny import tiny_tokenizer, write_tiny
+from alignment.planning.host import GIB
+from alignment.recipe.compose import Request
 from alignment.recipe.shape import Shape
+from scripts.memory_check import rank
 from scripts.memory_check.cases import Case, transformers_config
 
-_LAYERS = 12
+_LAYERS = 8
 _VOCABULARY = 8192
 _ROWS = 64
 
@@ -29,18 +33,15 @@ class Bench:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._runs = 0
-        self._process_gib: dict[tuple[object, ...], float] = {}
         write_tiny(folder / "tiny", "llama")
 
     def compare(self, case: Case) -> dict[str, Any]:
-        """Observed is the largest rank's peak resident memory, less that of a run whose tensors are negligible."""
-        plan = self._run(case, self._model(case))
-        kind = (case.method == "qlora", case.precision, *case.extra)
-        if kind not in self._process_gib:
-            idle = self._run(dataclasses.replace(case, micro_batch=1, length=32), self.folder / "tiny")
-            self._process_gib[kind] = idle["measured_peak_gib"] - idle["peak_gib"]
-        process = self._process_gib[kind]
-        return case.result(plan["peak_gib"], plan["measured_peak_gib"] - process) | {"process_gib": round(process, 3)}
+        if not self._runs and not case.extra:
+            # What the libraries import and allocate on first use is no part of a step.
+            self._run(dataclasses.replace(case, length=32), self.folder / "tiny")
+        output = self._run(case, self._model(case))
+        predicted = json.loads((output / "plan.json").read_text())["peak_gib"]
+        return case.result(predicted, int((output / rank.PEAK_FILE).read_text()) / GIB)
 
     def _model(self, case: Case) -> Path:
         """The named model's width, with fewer layers and words so that a run takes seconds."""
@@ -65,7 +66,7 @@ class Bench:
         path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
         return path
 
-    def _run(self, case: Case, model: Path) -> dict[str, Any]:
+    def _run(self, case: Case, model: Path) -> Path:
         self._runs += 1
         output = self.folder / f"run-{self._runs}"
         # Two steps of two passes: the last pass meets both the optimizer's state and earlier gradients.
@@ -74,6 +75,7 @@ class Bench:
             *(each for each in case.overrides() if not each.startswith("model=")),
             f"model.path={model}",
             f"data.path={self._rows(case.length)}",
+            "model.template=chatml",
             "data.eval_fraction=0",
             f"train.global_batch={2 * case.micro_batch * ranks}",
             "train.max_steps=2",
@@ -81,10 +83,29 @@ class Bench:
             "eval.enabled=false",
             f"output_dir={output}",
         ]
-        environment = os.environ | {"XDG_CACHE_HOME": str(output.with_suffix(".cache"))}
-        environment.setdefault("TORCH_EXTENSIONS_DIR", str(Path.home() / ".cache" / "torch_extensions"))
-        command = [sys.executable, "-m", "alignment", case.stage, *settings]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise RunFailed(f"The run '{case.id}' failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
-        return json.loads((output / "plan.json").read_text())
+        usual_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        environment = {
+            "TORCH_EXTENSIONS_DIR": os.environ.get("TORCH_EXTENSIONS_DIR", str(usual_cache / "torch_extensions")),
+            "XDG_CACHE_HOME": str(output.with_suffix(".cache")),
+            "PYTHONPATH": str(Path(__file__).resolve().parents[2]),
+        }
+        with (
+            mock.patch.dict(os.environ, environment),
+            mock.patch.object(worker, "work", rank.work),
+            mock.patch.object(launch, "WORKER", rank.__name__),
+            _output_to_stderr(),
+        ):
+            jobs.train(Request(case.stage, settings))
+        return output
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """The ranks inherit the descriptor, and would otherwise write into the report."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -75,6 +75,9 @@ def _build(recipe: Recipe, step: Step) -> torch.nn.Module:
         task = "SEQ_CLS" if recipe.stage == "reward" else "CAUSAL_LM"
         targets = lora_targets(model, recipe.lora.targets)
         config = LoraConfig(task_type=task, r=step.rank, lora_dropout=recipe.lora.dropout, target_modules=targets)
+        if step.token_rows:
+            tied = step.shape.tied_embeddings or recipe.stage == "reward"
+            config.trainable_token_indices = dict.fromkeys(["embed_tokens", *([] if tied else ["lm_head"])], [1, 2])
         model = get_peft_model(model, config)
     if step.checkpointing:
         unwrap_adapter(model).activation_checkpointing_enable()
