@@ -72,6 +72,11 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     sub.add_argument("--json", action="store_true", help="print one JSON object")
     sub.add_argument("--dump", type=Path, metavar="FILE", help="write the trainer's token ids as JSON Lines")
     sub.add_argument("--samples", type=int, default=3, metavar="N", help="rows to show (default 3)")
+    sub = command("export", _export, "write a standalone model, with adapters merged")
+    sub.add_argument("folder", metavar="RUN")
+    sub.add_argument("destination", type=Path, metavar="DEST")
+    sub.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32", help="of the weights (default fp32)")
+    sub.add_argument("--tolerance", type=float, metavar="X", help="drift to accept, instead of the default")
     composing("show", _show, "print the composed recipe")
     config_dirs(command("list", _list, "list every group's choices"))
     command("doctor", _doctor, "check cards, driver and packages")
@@ -122,6 +127,16 @@ def _data(args: argparse.Namespace) -> None:
         if args.dump:
             dump(inputs.data, args.dump)
     print(json.dumps(inputs.data.summary) if args.json else summary_text(inputs.data, inputs.chat, args.samples))
+
+
+def _export(args: argparse.Namespace) -> None:
+    from alignment.runs import Run
+
+    (run := Run(args.folder)).record()
+    from alignment.results.export import drift_text, export
+
+    print(drift_text(export(run, args.destination, args.dtype, args.tolerance)))
+    print(f"Exported: {args.destination}")
 
 
 def _show(args: argparse.Namespace) -> None:

@@ -50,7 +50,8 @@ def stored_inputs(run: Run) -> Inputs:
 
 def rehearsal(recipe: Recipe) -> Recipe:
     """The recipe as `smoke=true` runs it: two steps of a tiny model, on the bundled data unless its own is local."""
-    local = glob.glob(str(recipe.data.path)) or Path(str(recipe.data.path)).exists()  # noqa: PTH207
+    paths = [str(source.path) for source in recipe.data.mix or [recipe.data]]
+    local = all(glob.glob(path) or Path(path).exists() for path in paths)  # noqa: PTH207
     shape = shape_from_config(_tiny_origin(recipe).config)
     train = dataclasses.replace(
         recipe.train,

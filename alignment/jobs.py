@@ -75,7 +75,7 @@ def _rehearse(recipe: Recipe, plan: Plan) -> tuple[Recipe, Plan]:
     if not has_card(recipe.hw) or (recipe.hw.nodes > 1 and recipe.hw.node_rank is None):
         tiny.hw = Hardware(name="cpu", device="cpu", share_prefixes=recipe.hw.share_prefixes)
     tiny, plan = choose(lambda method: tiny)
-    print(f"\nRehearsing it here for two steps, on a tiny random model and {tiny.data.path}:")
+    print(f"\nRehearsing it here for two steps, on a tiny random model and {tiny.data.path or 'its own data'}:")
     return tiny, plan
 
 

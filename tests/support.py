@@ -88,6 +88,12 @@ def distance(ours, theirs):
     return float((first - second).norm() / second.norm())
 
 
+def without_ties(line):
+    """Before the first update every DPO pair is a tie, and rounding decides its accuracy."""
+    tied = abs(line.get("rewards/margins", 1)) < 1e-4
+    return {name: value for name, value in line.items() if not (tied and name == "rewards/accuracies")}
+
+
 def load_plainly(run):
     """model/ with nothing but transformers and peft, on the quantization that chain.json names."""
     import peft

@@ -13,7 +13,7 @@ from alignment.models.layout import Layout
 
 # cuDNN's kernel is left out: it builds a graph for every new length.
 _CUDA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-SOFTCAP_QUERIES = 256
+QUERY_BLOCK = 256
 
 
 class SegmentAttention:
@@ -138,7 +138,7 @@ class SegmentAttention:
             return torch.einsum("hqk,khd->qhd", F.dropout(scores.softmax(-1), dropout).to(value.dtype), value)
 
         outputs, end = [], len(key) - len(query)
-        for queries in query.split(SOFTCAP_QUERIES):
+        for queries in query.split(QUERY_BLOCK):
             start = max(0, end - window + 1) if window else 0
             end += len(queries)
             outputs.append(checkpoint(attend, queries, key[start:end], value[start:end], use_reentrant=False))

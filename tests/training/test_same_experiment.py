@@ -8,7 +8,7 @@ import torch
 
 from alignment import launch
 from tests.recording_worker import record
-from tests.support import ROOT, STAGES, distance, load_plainly, plan_of, weights_of
+from tests.support import ROOT, STAGES, distance, load_plainly, plan_of, weights_of, without_ties
 
 # 11 pairs in steps of 5 end with a lone row. KTO's 22 rows in steps of 7 do too.
 BATCH = {"sft": 5, "reward": 5, "dpo": 5, "kto": 7}
@@ -33,7 +33,7 @@ def assert_same(run, baseline):
         assert distance(mine, expected) < 1e-5, f"{label}, step {step}"
     assert distance(weights_of(run), weights_of(baseline)) < 1e-5, label
     for mine, expected in zip(run.metrics(), baseline.metrics(), strict=True):
-        assert mine == pytest.approx(expected, rel=1e-3, abs=1e-4), label
+        assert without_ties(mine) == pytest.approx(without_ties(expected), rel=1e-3, abs=1e-4), label
 
 
 @pytest.mark.parametrize("method", ["full", "lora"])

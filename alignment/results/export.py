@@ -1,0 +1,123 @@
+"""`alignment export`: a standalone model, with the whole adapter chain merged into the dequantized base."""
+
+import dataclasses
+import gc
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+
+from alignment.errors import RunFailed, UserError
+from alignment.files import building
+from alignment.inputs import Inputs, stored_inputs
+from alignment.models.loading import DTYPES, load_start
+from alignment.planning.plan import Plan
+from alignment.recipe.origin import CHAIN_FILE, Origin, resolve_origin
+from alignment.results import reload
+from alignment.results.card import model_card, public_chain
+from alignment.runs import Run
+
+PROBE_ROWS, PROBE_TOKENS = 4, 256
+# In fp32 the largest difference is judged. Once anything is rounded, single tokens stray far, so the mean is.
+EXACT_TOLERANCE, ROUNDED_TOLERANCE = 1e-3, 0.1
+
+
+def export(run: Run, destination: Path, dtype: str = "fp32", tolerance: float | None = None) -> dict[str, Any]:
+    """Returns the drift. `destination` appears only if the model reloads and is within the tolerance."""
+    recipe = run.recipe()
+    origin = resolve_origin(str(run.folder))
+    destination = destination.expanduser().resolve()
+    _check_destination(
+        destination, run, recipe.model.shape.parameters * DTYPES[dtype].itemsize if recipe.model.shape else 0
+    )
+    inputs = stored_inputs(run)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    plan = Plan.from_dict(json.loads(run.plan_file.read_text()))
+    plan = dataclasses.replace(plan, device=device, sharding="none", attention="sdpa", precision="fp32")
+    rows, reward = _probe_rows(inputs), recipe.stage == "reward"
+
+    expected = reload.outputs(load_start(recipe, plan, origin, inputs.chat, training=False).model.eval(), rows, reward)
+    gc.collect()
+    merging = dataclasses.replace(recipe, method="full")
+    model = load_start(merging, plan, origin, inputs.chat, training=False).model.to(DTYPES[dtype])
+    eager = {"attn_implementation": "eager"} if getattr(model.config, "attn_logit_softcapping", None) else {}
+    options = {"dtype": "float32", "device_map": "auto", "trust_remote_code": recipe.model.trust_remote_code, **eager}
+    try:
+        with building(destination) as folder:
+            model.save_pretrained(folder, max_shard_size="5GB")
+            inputs.chat.tokenizer.save_pretrained(folder)
+            (folder / CHAIN_FILE).write_text(json.dumps({"quantization": None, "runs": public_chain(run)}, indent=2))
+            del model
+            gc.collect()
+            torch.cuda.empty_cache()
+            found = _reloaded(folder, {"rows": rows, "reward": reward, "options": options})
+            if found["missing"] or found["template"] != inputs.chat.tokenizer.chat_template:
+                lost = found["missing"][0] if found["missing"] else "its chat template"
+                raise RunFailed(f"The export reloads without {lost}, so nothing was written. {run.model} is intact.")
+            drift = _drift(expected, found["outputs"], origin, dtype, tolerance)
+            (folder / "README.md").write_text(model_card(run, drift), encoding="utf-8")
+    except (OSError, SafetensorError) as error:
+        raise RunFailed(f"Cannot write '{destination}' ({error}). Free some disk space, or choose another.") from None
+    return drift
+
+
+def drift_text(drift: dict[str, Any]) -> str:
+    return (
+        f"Drift from the trained model over {drift['outputs']} outputs: largest {drift['largest']:.2g}, "
+        f"mean {drift['mean']:.2g} (tolerance {drift['tolerance']:g} on the {drift['judged']})."
+    )
+
+
+def _check_destination(destination: Path, run: Run, size: int) -> None:
+    if destination.exists() and (destination.is_file() or any(destination.iterdir())):
+        raise UserError(f"'{destination}' already exists. Give a new or empty folder.")
+    free = shutil.disk_usage(next(folder for folder in destination.parents if folder.exists())).free
+    if free < size:
+        raise UserError(
+            f"The export of '{run.folder}' needs {size / 2**30:.1f} GiB, and '{destination}' has {free / 2**30:.1f} "
+            "free. Choose another place, or --dtype bf16."
+        )
+
+
+def _probe_rows(inputs: Inputs) -> list[list[int]]:
+    rows = inputs.data.train.select(range(min(PROBE_ROWS, len(inputs.data.train))))
+    columns = ("input_ids", "prompt_ids", "chosen_ids", "completion_ids")
+    return [[token for name in columns for token in row.get(name, [])][-PROBE_TOKENS:] for row in rows]
+
+
+def _reloaded(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        exchange = Path(scratch, "exchange.json")
+        exchange.write_text(json.dumps(job))
+        command = [sys.executable, "-P", reload.__file__, str(folder), str(exchange)]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:
+            reason = (done.stderr.strip().splitlines() or ["it was killed, perhaps for want of RAM"])[-1]
+            raise RunFailed(f"The export does not reload, so nothing was written: {reason}")
+        return json.loads(exchange.read_text())
+
+
+def _drift(
+    expected: list[float], found: list[float], origin: Origin, dtype: str, tolerance: float | None
+) -> dict[str, Any]:
+    differences = np.abs(np.array(found) - np.array(expected))
+    # 8-bit layers also round their inputs, which no merged weight can repeat.
+    exact = dtype == "fp32" and (origin.quantization or {}).get("bits") != 8
+    drift: dict[str, Any] = {
+        "outputs": len(differences),
+        "largest": float(differences.max()),
+        "mean": float(differences.mean()),
+        "judged": "largest" if exact else "mean",
+        "tolerance": (EXACT_TOLERANCE if exact else ROUNDED_TOLERANCE) if tolerance is None else tolerance,
+    }
+    if not drift[drift["judged"]] <= drift["tolerance"]:
+        cure = "Accept it with --tolerance." if dtype == "fp32" else "Use --dtype fp32, or accept it with --tolerance."
+        raise RunFailed(f"{drift_text(drift)} That is too far, so nothing was written. {cure}")
+    return drift

@@ -1,0 +1,194 @@
+"""Times our training beside stock TRL's, on the same model, rows, precision and checkpointing.
+
+    python scripts/bench_speed.py dpo DATA_FILE --rows 32 [--columns ours,tuned] [key=value ...]
+
+defaults: TRL as it comes. tuned: TRL at its best settings. level: tuned, with our process settings too.
+Each measurement is a fresh process with empty caches, and the columns take turns. docs/performance.md has results.
+"""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from alignment import jobs
+from alignment.console import quiet_libraries
+from alignment.recipe.compose import Request
+from alignment.runs import Run
+
+ROOT = Path(__file__).resolve().parents[1]
+COLUMNS = ("ours", "tuned", "level", "defaults")
+TRL_DEFAULT_MICRO_BATCH = 8
+SETTINGS = [
+    "model.path=HuggingFaceTB/SmolLM2-135M-Instruct", "method=lora", "hw.devices=1", "hw.checkpointing=false",
+    "train.global_batch=8", "train.max_length=1024", "train.warmup_ratio=0", "train.lr=1e-4", "data.eval_fraction=0",
+    "train.save_minutes=null",
+]  # fmt: skip
+
+
+def open_sample(args: argparse.Namespace, folder: Path) -> Run:
+    lines = [line for line in args.data.read_text(encoding="utf-8").split("\n") if line.strip()]
+    # KTO makes two rows of each pair.
+    count = args.rows // 2 if args.stage == "kto" else args.rows
+    sample = folder / "sample.jsonl"
+    sample.write_text("\n".join(random.Random(args.seed).sample(lines, count)), encoding="utf-8")
+    overrides = [*SETTINGS, f"data.path={sample}", f"output_dir={folder / 'run'}", *args.overrides]
+    run, recipe, plan = jobs.decide(Request(args.stage, overrides))
+    with jobs.open_run(run, recipe, plan):
+        return run
+
+
+def measure(run: Run, column: str, micro_batch: int) -> dict[str, Any] | None:
+    """None when it would not fit in memory."""
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Run(shutil.copytree(run.folder, Path(scratch, "run")))
+        hub = os.environ.get("HF_HOME") or Path(
+            os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface"
+        )
+        variables = {**os.environ, "XDG_CACHE_HOME": scratch, "HF_HOME": str(hub), "HF_DATASETS_CACHE": scratch}
+        # torch reads this when it loads. Stock TRL runs with OpenMP's own value.
+        if column in ("tuned", "defaults"):
+            variables["GOMP_SPINCOUNT"] = "300000"
+        command = [sys.executable, "-m", "scripts.speed_bench.measure", str(copy.folder), column, str(micro_batch)]
+        log = Path(scratch, "log")
+        with (
+            log.open("w") as output,
+            subprocess.Popen(command, env=variables, cwd=ROOT, stdout=output, stderr=output) as child,
+        ):
+            while child.poll() is None:
+                if psutil.virtual_memory().available < 1 << 30:
+                    child.kill()
+                    return None
+                time.sleep(0.25)
+        if "OutOfMemory" in log.read_text():
+            return None
+        if child.returncode:
+            sys.exit(f"The {column} column failed:\n{log.read_text()[-3000:]}")
+        return json.loads((copy.folder / "measured.json").read_text())
+
+
+def needed_work(run: Run) -> tuple[int, float]:
+    """Tokens through the model in all passes, and their matmul FLOPs, with no padding and each row's prompt once."""
+    from alignment.inputs import stored_inputs
+    from scripts.speed_bench.stock import ordered_rows
+
+    recipe, data = run.recipe(), stored_inputs(run).data.train
+    shape = recipe.model.shape
+    head = shape.vocab_size * shape.hidden_size
+    body = shape.parameters - head * (1 if shape.tied_embeddings else 2)
+    trained = 2 if recipe.uses_adapter else 3  # Products in a forward and a backward pass, for each weight.
+    tokens = products = 0
+    for row in ordered_rows(run, data) if recipe.stage == "kto" else data:
+        prompt = len(row.get("prompt_ids", []))
+        own = sum(len(row.get(name, [])) for name in ("chosen_ids", "rejected_ids", "completion_ids", "input_ids"))
+        scored = {"sft": sum(row.get("loss_mask", [])), "reward": 0}.get(recipe.stage, own)
+        passes = [(prompt + own, scored, trained)]
+        other = min(len(row.get("KL_completion_ids", [])), recipe.train.max_length - prompt)
+        if recipe.stage in ("dpo", "kto"):
+            passes.append((prompt + own + other, own + other, 1))
+        if recipe.stage == "kto":
+            passes.append((prompt + other, other, 1))
+        tokens += sum(count for count, _, _ in passes)
+        products += sum(times * (count * body + scored * head) for count, scored, times in passes)
+    return tokens, 2.0 * products
+
+
+def matmul_peak(plan: dict[str, Any]) -> float:
+    """FLOP/s of the best of several large products, with our back end."""
+    import torch
+
+    from alignment.models.loading import DTYPES
+    from alignment.models.tuning import tune_process
+
+    tune_process(plan["device"])
+    side = 8192 if plan["device"] == "cuda" else 2048
+    left, right = torch.randn(2, side, side, device=plan["device"], dtype=DTYPES[plan["precision"]])
+    times = []
+    for _ in range(8):
+        start = time.perf_counter()
+        (left @ right.T)[0, 0].item()
+        times.append(time.perf_counter() - start)
+    return 2 * side**3 / min(times)
+
+
+def summarise(results: dict[str, list[Any]], rows: int, needed: tuple[int, float], peak: float) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for column, runs in results.items():
+        if None in runs:
+            table[column] = None
+            continue
+        seconds = [run["seconds"] / rows for run in runs]
+        table[column] = {
+            "seconds_per_example": statistics.median(seconds),
+            "range": [min(seconds), max(seconds)],
+            "peak_gib": max(run["peak_gib"] for run in runs),
+            "tokens_computed": runs[0]["tokens"],
+            "tokens_needed": needed[0],
+            "share_of_matmul_peak": needed[1] / (statistics.median(seconds) * rows) / peak,
+            "losses": runs[0]["losses"],
+        }
+    return table
+
+
+def show(table: dict[str, Any]) -> None:
+    print("\n| Column | s/example (range) | Time against ours | Peak GiB | Tokens computed/needed | Of matmul peak |")
+    print("|---|---|---|---|---|---|")
+    for column, row in table.items():
+        if row is None:
+            print(f"| {column} | out of memory | | | | |")
+            continue
+        seconds, (low, high) = row["seconds_per_example"], row["range"]
+        ratio = f"{seconds / table['ours']['seconds_per_example']:.2f}" if table.get("ours") else ""
+        tokens = row["tokens_computed"] / row["tokens_needed"]
+        print(
+            f"| {column} | {seconds:.2f} ({low:.2f} to {high:.2f}) | {ratio} | {row['peak_gib']:.2f} | {tokens:.2f} "
+            f"| {row['share_of_matmul_peak']:.0%} |"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("stage", choices=["sft", "reward", "dpo", "kto"])
+    parser.add_argument("data", type=Path, help="a JSON Lines file of pairs")
+    parser.add_argument("overrides", nargs="*", help="recipe keys, such as hw.checkpointing=true")
+    parser.add_argument("--rows", type=int, default=32)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--columns", default=",".join(COLUMNS))
+    parser.add_argument("--tuned-micro-batch", type=int, help="default: TRL's least on a CPU, the plan's on a GPU")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    args = parser.parse_intermixed_args()
+    quiet_libraries()
+    sys.path.insert(0, str(ROOT))
+    with tempfile.TemporaryDirectory() as scratch:
+        run = open_sample(args, Path(scratch))
+        plan = json.loads(run.plan_file.read_text())
+        best = args.tuned_micro_batch or (1 if plan["device"] == "cpu" else plan["micro_batch"])
+        best = max(best, 2) if args.stage == "kto" else best
+        results: dict[str, list[Any]] = {column: [] for column in args.columns.split(",")}
+        for repeat in range(args.repeats):
+            for column, runs in results.items():
+                if None not in runs:
+                    runs.append(measure(run, column, TRL_DEFAULT_MICRO_BATCH if column == "defaults" else best))
+                    outcome = f"{runs[-1]['seconds']:.1f} s" if runs[-1] else "out of memory"
+                    print(f"{column}, run {repeat + 1}: {outcome}", flush=True)
+        peak = matmul_peak(plan)
+        table = summarise(results, run.record()["data"]["train_rows"], needed_work(run), peak)
+    print(f"\nMatmul peak: {peak / 1e9:,.0f} GFLOP/s in {plan['precision']} on {plan['card']}.")
+    show(table)
+    if args.json:
+        args.json.write_text(json.dumps({"matmul_peak_flops": peak, "columns": table}, indent=2))
+
+
+if __name__ == "__main__":
+    main()

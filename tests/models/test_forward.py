@@ -1,0 +1,203 @@
+"""The fast forward pass against the model's own, over random batches."""
+
+import copy
+import functools
+import sys
+import types
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
+
+from alignment.models import attention, head, tuning
+from alignment.models.attention import SegmentAttention
+from alignment.models.head import install_head
+from alignment.models.layout import build_layout
+from alignment.models.sharded import trainable
+from alignment.models.shared_prefix import FAMILIES, obstacle
+from alignment.models.speed import accelerate_model
+from alignment.models.tiny import tiny_model
+from tests.support import distance
+from tests.training.test_against_trl import CHANGES
+
+# Three token ids, so that common prefixes, duplicates and rows inside other rows are all frequent.
+documents = st.lists(st.lists(st.integers(3, 5), min_size=2, max_size=24), min_size=1, max_size=5).flatmap(
+    lambda rows: st.lists(st.integers(3, 5), max_size=12).map(lambda shared: [shared + row for row in rows])
+)
+
+
+def batch_of(rows, arrangement):
+    if arrangement == "packed":
+        ids = torch.tensor([sum(rows, [])])
+        positions = torch.tensor([[place for row in rows for place in range(len(row))]])
+        return {"input_ids": ids, "position_ids": positions}, ids.masked_fill(positions == 0, -100)
+    pad = functools.partial(torch.nn.utils.rnn.pad_sequence, batch_first=True, padding_side=arrangement)
+    ids = pad([torch.tensor(row) for row in rows])
+    labels = pad([torch.tensor([-100, *row[1:]]) for row in rows], padding_value=-100)
+    return {"input_ids": ids, "attention_mask": (ids != 0).long()}, labels
+
+
+@functools.cache
+def twins(family, adapter):
+    eager = {"attn_implementation": "eager"} if family == "gemma2" else {}
+    plain = tiny_model(family, **CHANGES.get(family, {}), **eager)
+    if adapter:
+        torch.manual_seed(0)
+        config = LoraConfig(r=2, lora_alpha=3, target_modules="all-linear", init_lora_weights=False)
+        plain = get_peft_model(plain, config).base_model.model
+    fast = copy.deepcopy(plain)
+    accelerate_model(fast)
+    install_head(fast)
+    return plain.train(), fast.train()
+
+
+def gradients(model, log_probs):
+    upstream = torch.linspace(-1, 2, log_probs.numel()).view_as(log_probs)
+    parameters = trainable(model)
+    return dict(
+        zip(parameters, torch.autograd.grad((log_probs * upstream).sum(), list(parameters.values())), strict=True)
+    )
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_chunks():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(head, "CHUNK_TOKENS", 16)
+        patch.setattr(head, "CPU_BLOCK_WORDS", 200)
+        patch.setattr(attention, "QUERY_BLOCK", 7)
+        yield
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@settings(max_examples=25)
+@given(rows=documents, arrangement=st.sampled_from(["right", "left", "packed"]), adapter=st.booleans())
+def test_outputs_and_gradients_equal_the_models_own(family, rows, arrangement, adapter):
+    plain, fast = twins(family, adapter)
+    inputs, labels = batch_of(rows, arrangement)
+    scored = labels[:, 1:] != -100
+    logits = plain(**inputs, use_cache=False).logits[:, :-1]
+    log_probs = logits.log_softmax(-1)
+    expected = {
+        "log_probs": log_probs.gather(-1, labels[:, 1:, None].clamp(min=0)).squeeze(-1),
+        "entropy": -(log_probs.exp() * log_probs).sum(-1),
+        "mean_logits": logits.mean(-1),
+        "log_sum_sq_probs": (2 * log_probs).logsumexp(-1),
+        "is_top1": logits.argmax(-1) == labels[:, 1:],
+    }
+    output = fast(**inputs, labels=labels, fused_lm_head=True)
+    for name, value in expected.items():
+        torch.testing.assert_close(getattr(output, name), value * scored, atol=2e-5, rtol=1e-4)
+    assert distance(gradients(fast, output.log_probs), gradients(plain, expected["log_probs"] * scored)) < 1e-4
+
+
+@given(rows=documents, arrangement=st.sampled_from(["right", "left", "packed"]))
+def test_each_distinct_prefix_is_computed_exactly_once(rows, arrangement):
+    inputs, _ = batch_of(rows, arrangement)
+    layout = build_layout(**{name: value.numpy() for name, value in inputs.items()})
+    assert len(layout.tokens) == len({tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)})
+
+
+def test_packed_documents_never_see_each_other():
+    _, fast = twins("llama", False)
+
+    def second(first):
+        inputs, labels = batch_of([first, [9, 8, 7, 6]], "packed")
+        return fast(**inputs, labels=labels, fused_lm_head=True).log_probs[0, -3:]
+
+    torch.testing.assert_close(second([3, 4, 5]), second([20, 21, 22, 23, 24]))
+
+
+def test_a_mask_with_a_hole_takes_the_models_own_path():
+    plain, fast = twins("llama", False)
+    inputs = {"input_ids": torch.tensor([[3, 4, 5, 6]]), "attention_mask": torch.tensor([[1, 0, 1, 1]])}
+    torch.testing.assert_close(fast(**inputs, use_cache=False).logits, plain(**inputs, use_cache=False).logits)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generation_and_saved_files_are_untouched(family, tmp_path):
+    plain, fast = twins(family, False)
+    inputs, _ = batch_of([[3, 4, 5, 9, 9], [3, 4]], "left")
+    outputs = [
+        model.eval().generate(**inputs, max_new_tokens=12, do_sample=False, pad_token_id=0) for model in (plain, fast)
+    ]
+    assert torch.equal(*outputs)
+    for name, model in (("plain", plain), ("fast", fast)):
+        model.train().save_pretrained(tmp_path / name)
+    for file in (tmp_path / "plain").iterdir():
+        assert file.read_bytes() == (tmp_path / "fast" / file.name).read_bytes()
+
+
+@pytest.mark.parametrize(("family", "cause"), [("mamba", "recurrent"), ("mixtral", "router"), ("phi", "not verified")])
+def test_architectures_that_sharing_would_get_wrong_are_named(family, cause):
+    from transformers import AutoConfig
+
+    assert cause in obstacle(AutoConfig.for_model(family))
+
+
+def documented_flash(q, k, v, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p, softmax_scale,
+                     causal, window_size, softcap):  # fmt: skip
+    """flash_attn_varlen_func as its documentation describes it, one query at a time."""
+    assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32 and dropout_p == 0
+    assert max_seqlen_q == cu_seqlens_q.diff().max() and max_seqlen_k == cu_seqlens_k.diff().max()
+    group = q.shape[1] // k.shape[1]
+    left, right = window_size
+    output = []
+    for q0, q1, k0, k1 in zip(cu_seqlens_q, cu_seqlens_q[1:], cu_seqlens_k, cu_seqlens_k[1:], strict=False):
+        for index in range(q1 - q0):
+            diagonal = index + (k1 - k0) - (q1 - q0)  # Aligned to the bottom right corner.
+            low = max(0, diagonal - left) if left >= 0 else 0
+            high = diagonal if causal else diagonal + right if right >= 0 else k1 - k0 - 1
+            keys, values = (each[k0 + low : k0 + high + 1].repeat_interleave(group, 1) for each in (k, v))
+            scores = (keys * q[q0 + index]).sum(-1) * softmax_scale
+            scores = softcap * torch.tanh(scores / softcap) if softcap > 0 else scores
+            output.append((scores.softmax(0)[..., None] * values).sum(0))
+    return torch.stack(output)
+
+
+def flash_and_sdpa(rows, window, softcap, device="cpu", dtype=torch.float32):
+    inputs, _ = batch_of(rows, "right")
+    layout = build_layout(inputs["input_ids"].numpy(), inputs["attention_mask"].numpy())
+    torch.manual_seed(0)
+    parts = [torch.randn(len(layout.tokens), heads, 16, device=device, dtype=dtype) for heads in (4, 2, 2)]
+    return [
+        SegmentAttention(layout, torch.device(device), flash)(*parts, 0.3, window=window, softcap=softcap)
+        for flash in (True, False)
+    ]
+
+
+@settings(max_examples=40)
+@given(rows=documents, window=st.sampled_from([None, 1, 5]), softcap=st.sampled_from([None, 1.5]))
+def test_the_flash_call_against_its_documented_behaviour(rows, window, softcap):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_varlen_func=documented_flash))
+        torch.testing.assert_close(*flash_and_sdpa(rows, window, softcap), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("window", "softcap"), [(None, None), (50, None), (50, 1.5)])
+def test_the_real_flash_kernel(window, softcap):
+    pytest.importorskip("flash_attn")
+    generator = np.random.RandomState(0)
+    rows = [[7] * 90 + generator.randint(3, 99, length).tolist() for length in (5, 200, 40)]
+    torch.testing.assert_close(*flash_and_sdpa(rows, window, softcap, "cuda", torch.bfloat16), atol=3e-2, rtol=3e-2)
+
+
+def test_onednn_products_equal_the_default_ones():
+    torch.manual_seed(0)
+    inputs, weight = torch.randn(70, 96, requires_grad=True), torch.randn(80, 96, requires_grad=True)
+
+    def products():
+        output = torch.nn.functional.linear(inputs, weight)
+        return [output, inputs[:3] @ weight.T, *torch.autograd.grad(output.square().sum(), (inputs, weight))]
+
+    expected = products()
+    library = tuning.use_onednn.__wrapped__()
+    try:
+        with torch.profiler.profile() as profile:
+            torch.testing.assert_close(products(), expected, atol=2e-3, rtol=1e-4)
+    finally:
+        library._destroy()
+    assert sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == 3

@@ -1,0 +1,58 @@
+import json
+import shutil
+
+import pytest
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
+
+from alignment import cli
+from alignment.errors import RunFailed, UserError
+from alignment.results.export import export
+from alignment.results.reload import outputs
+from alignment.worker import work
+from tests.support import Lab, load_plainly
+from tests.training.test_stages import IDS, LastLogits, logits_of
+
+
+def test_a_qlora_chain_exports_to_a_plain_model(tmp_path, tiny, pairs, capsys):
+    lab = Lab(tmp_path, tiny(tie_word_embeddings=True), pairs)
+    sft = lab.train("sft", "method=qlora", "train.lr=1e-2")
+    dpo = lab.opened("dpo", "method=qlora", f"model.path={sft.folder}", "lora.r=8", "train.lr=1e-2")
+    work(dpo, (trained := LastLogits(),))
+    destination = tmp_path / "it's out"
+    assert cli.main(["export", str(dpo.folder), str(destination)]) == 0
+    assert "Drift from the trained model" in capsys.readouterr().out
+
+    model = AutoModelForCausalLM.from_pretrained(destination)
+    assert (logits_of(model).log_softmax(-1) - trained.last.log_softmax(-1)).abs().max() < 1e-3
+    assert "quantization_config" not in json.loads((destination / "config.json").read_text())
+    tokenizer = AutoTokenizer.from_pretrained(destination)
+    assert "<|im_start|>" in tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
+    assert tokenizer.convert_tokens_to_ids("<|im_end|>") in GenerationConfig.from_pretrained(destination).eos_token_id
+    card = (destination / "README.md").read_text()
+    assert all(text in card for text in ("stage: sft", "lora.r: 8", "## Data", "## Deviations", "## Results"))
+    assert str(tmp_path) not in card
+
+
+def test_a_lora_reward_models_scores_survive_save_reload_and_export(lab):
+    run = lab.opened("reward", "train.lr=1e-2")
+    work(run, (trained := LastLogits(),))
+    export(run, lab.folder / "out")
+    exported = AutoModelForSequenceClassification.from_pretrained(lab.folder / "out")
+    for model in (load_plainly(run), exported):
+        assert outputs(model, IDS.tolist(), reward=True) == pytest.approx([trained.last.item()], abs=1e-5)
+
+
+def test_drift_past_the_tolerance_writes_nothing(lab):
+    run = lab.train("sft", "method=int8")
+    with pytest.raises(RunFailed, match="too far.*--dtype fp32"):
+        export(run, lab.folder / "out", "bf16", tolerance=1e-6)
+    assert not list(lab.folder.glob("*out*"))
+
+
+def test_an_export_never_overwrites_and_needs_a_model(lab):
+    run = lab.train("sft")
+    with pytest.raises(UserError, match="already exists"):
+        export(run, run.model)
+    shutil.rmtree(run.model)
+    with pytest.raises(UserError, match="no model yet"):
+        export(run, lab.folder / "out")

@@ -1,0 +1,181 @@
+"""Each guard, against the real fault."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import TrainerCallback
+
+from alignment import worker
+from alignment.errors import RunFailed, UserError
+from alignment.files import write_atomically
+from alignment.models import saving
+from alignment.models.fingerprint import digest
+from alignment.models.sharded import trainable
+from alignment.runs import Run
+from alignment.training import guards, probe
+
+
+def fails(lab, stage, *overrides, match):
+    with pytest.raises(RunFailed, match=match) as caught:
+        lab.train(stage, *overrides, name="run")
+    run = Run(lab.folder / "run")
+    assert run.record()["status"] == "failed"
+    assert run.record()["error"] == str(caught.value)
+    assert not run.model.exists()
+    return run
+
+
+@pytest.fixture
+def meddle(monkeypatch):
+    """Adds a callback with these methods to every run."""
+
+    def add(**methods):
+        work, callback = worker.work, type("Meddler", (TrainerCallback,), methods)()
+        monkeypatch.setattr(worker, "work", lambda run: work(run, (callback,)))
+
+    return add
+
+
+def spoil_weights(lab, name, change):
+    lab.model = shutil.copytree(lab.model, lab.folder / "spoiled")
+    weights = load_file(lab.model / "model.safetensors")
+    weights[name] = change(weights[name])
+    save_file(weights, lab.model / "model.safetensors", metadata={"format": "pt"})
+
+
+@pytest.mark.parametrize("stage", ["sft", "reward", "dpo", "kto"])
+def test_an_overflow_in_the_forward_pass(lab, stage):
+    spoil_weights(lab, "model.layers.0.mlp.up_proj.weight", lambda weight: weight * 3e38 * 40)
+    run = fails(lab, stage, "train.save_steps=1", match="(loss is nan|not finite) at step 1")
+    assert not run.checkpoints.exists()
+    assert run.metrics()[0]["loss"] is None
+
+
+def test_gradients_that_are_not_finite(lab, meddle):
+    def poison(self, args, state, control, model, **kwargs):
+        next(iter(trainable(model).values())).register_hook(lambda gradient: gradient / 0)
+
+    meddle(on_train_begin=poison)
+    fails(lab, "sft", match="gradients are not finite at step 1")
+
+
+def scaled(lab, monkeypatch, scale):
+    """A real loss scaler, as fp16 has on a GPU."""
+    build = worker.build
+
+    def with_scaler(*arguments):
+        built = build(*arguments)
+        accelerator = built.trainer.accelerator
+        accelerator.scaler, built.trainer.args.fp16 = torch.amp.GradScaler("cpu", init_scale=scale), True
+        accelerator.unscale_gradients = lambda: accelerator.scaler.unscale_(built.trainer.optimizer.optimizer)
+        for parameter in trainable(built.trainer.model).values():
+            parameter.register_hook(lambda gradient: gradient.half().float())
+        return built
+
+    monkeypatch.setattr(worker, "build", with_scaler)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "rmsprop"])
+def test_a_scalers_first_skips_are_normal(lab, monkeypatch, optimizer):
+    scaled(lab, monkeypatch, 2.0**24)
+    run = lab.train("sft", "train.max_steps=12", f"train.optimizer={optimizer}")
+    norms = [line["grad_norm"] for line in run.metrics()]
+    assert norms[0] is None and norms[-1] > 0
+
+
+def test_a_scaler_that_keeps_skipping(lab, monkeypatch):
+    scaled(lab, monkeypatch, 2.0**100)
+    fails(lab, "sft", "train.max_steps=30", match=f"overflowed in {guards.MOST_SKIPS + 1} steps in a row")
+
+
+def test_a_loss_of_exactly_zero(lab):
+    # Log-ratios run so far that the sigmoid saturates.
+    fails(
+        lab, "dpo", "loss.beta=1e6", "train.lr=0.05", "train.global_batch=11", "train.max_steps=60", match="exactly 0"
+    )
+
+
+def test_no_trainable_weights(lab, monkeypatch):
+    build = worker.build
+
+    def frozen(*arguments):
+        built = build(*arguments)
+        built.trainer.model.requires_grad_(False)
+        return built
+
+    monkeypatch.setattr(worker, "build", frozen)
+    fails(lab, "sft", match="No weight is trainable")
+
+
+@pytest.mark.parametrize("steps", [1, 30])
+def test_weights_that_do_not_move(lab, steps):
+    run = fails(lab, "sft", "method=full", "train.lr=1e-30", f"train.max_steps={steps}", match="have not moved")
+    assert len(run.metrics()) == min(steps, guards.STEPS_TO_MOVE)
+
+
+def test_one_step_with_warmup_still_trains(lab):
+    assert lab.train("sft", "train.max_steps=1", "train.warmup_ratio=0.1").metrics()[0]["learning_rate"] > 0
+
+
+def test_one_wrong_target_among_right_ones(lab):
+    with pytest.raises(UserError, match="'query', which matches no layer.*q_proj"):
+        lab.train("sft", "lora.targets=[v_proj,query]")
+
+
+@pytest.mark.parametrize("stage", ["dpo", "kto"])
+def test_a_reference_that_is_another_model(lab, monkeypatch, tmp_path, stage):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    lab.train(stage)
+    (file,) = (tmp_path / "cache").glob("alignment/reference/*/*.json")
+    stale = {key: value * 1.01 for key, value in json.loads(file.read_text()).items()}
+    file.unlink()
+    write_atomically(file.with_stem(digest(stale)), json.dumps(stale))
+    fails(lab, stage, match="policy and reference differ")
+
+
+def test_an_empty_save_is_caught(lab, monkeypatch):
+    from alignment.models import adapters
+
+    # What ZeRO-3 leaves of a parameter that was not gathered.
+    monkeypatch.setattr(adapters, "save_file", lambda tensors, *args, **kwargs: save_file(
+        {name: torch.empty(0) for name in tensors}, *args, **kwargs
+    ))  # fmt: skip
+    fails(lab, "sft", match=r"has shape \[0\]")
+
+
+def test_a_saved_file_that_does_not_reopen(tmp_path):
+    (tmp_path / "model.safetensors").write_bytes(b"torn")
+    with pytest.raises(RunFailed, match="does not reopen"):
+        saving.check_saved(tmp_path, {"weight": torch.ones(1)})
+
+
+def test_pickled_weights_are_never_loaded(lab):
+    lab.model = shutil.copytree(lab.model, lab.folder / "pickled")
+    torch.save(load_file(lab.model / "model.safetensors"), lab.model / "pytorch_model.bin")
+    (lab.model / "model.safetensors").unlink()
+    with pytest.raises(UserError, match="safetensors"):
+        lab.train("sft")
+
+
+def test_a_strategy_that_did_not_start(lab):
+    run = lab.opened("sft", "hw.devices=2")
+    with pytest.raises(RunFailed, match="plan is sharding ddp.*2 rank.*started is sharding none"):
+        worker.work(run)
+
+
+@pytest.mark.parametrize("stage", ["sft", "reward", "dpo", "kto"])
+def test_the_worst_case_trial_takes_the_longest_rows_and_leaves_no_trace(lab, monkeypatch, stage):
+    plain, check, longest = lab.train(stage), worker.strategy.check, []
+
+    def check_then_try(plan, trainer):
+        check(plan, trainer)
+        hook = trainer.model.register_forward_pre_hook(lambda _, args, kwargs: longest.append(kwargs), with_kwargs=True)
+        probe.try_worst_case(trainer)
+        hook.remove()
+        assert len(longest[0]["input_ids"]) >= plan.micro_batch
+
+    monkeypatch.setattr(worker.strategy, "check", check_then_try)
+    assert lab.train(stage).metrics() == plain.metrics()
