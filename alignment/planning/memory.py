@@ -86,6 +86,7 @@ def _gradients(step: Step, share_done: float) -> float:
     """When the backward pass has been through this share of the trained parameters."""
     if step.offload:
         return 0
+    # Under FSDP this needs gradients to be reduced after every pass. Deferring that would keep them whole.
     whole = step.trainable * step.trained / _state_split(step)
     if step.sharding == "zero2":  # This pass's gradients are added to the earlier ones only when it ends.
         return whole * (step.accumulates + share_done)
@@ -184,9 +185,11 @@ def _at_update(step: Step) -> dict[str, float]:
     updated = step.trainable / _state_split(step)
     if step.sharding == "zero3":
         updated = min(updated, _ZERO3_SUBGROUP)
-    widened = updated * _FP32 if step.uses_deepspeed else 0
+    # ZeRO-2 still holds the last pass's gradients beside their running sum when it copies that into one flat tensor.
+    copies = 2 + step.accumulates if step.sharding == "zero2" else 1
+    widened = updated * _FP32 if step.uses_deepspeed and step.trained < _FP32 else 0
     return {
-        "gradients": step.trainable * step.trained / _state_split(step) + widened,
+        "gradients": copies * step.trainable * step.trained / _state_split(step) + widened,
         "optimizer": updated * step.optimizer_scratch,
         "buffers": _communication(step),
     }

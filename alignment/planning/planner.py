@@ -51,7 +51,7 @@ def _first_method_that_fits(
     compose: Callable[[str | None], Recipe], machine: Machine
 ) -> tuple[Recipe, Outcome, dict[str, str]]:
     *earlier, last = (method for method in AUTO_METHODS if not settings.method_obstacle(method, machine))
-    lost = {}
+    lost: dict[str, str] = {}
     for method in earlier:
         recipe = compose(method)
         outcome = search(recipe, machine, offload=False)

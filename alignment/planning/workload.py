@@ -48,6 +48,11 @@ def optimizer_state(name: str) -> float:
     return moments * (1 if "8bit" in name else 4)
 
 
+def optimizer_scratch(name: str, machine: Machine) -> float:
+    """On a card, torch's unfused optimizers update all parameters at once, through one fp32 temporary."""
+    return 4 if name in ("adamw_torch", "rmsprop", "adagrad") and not machine.is_cpu else 0
+
+
 def _targets(recipe: Recipe) -> tuple[str, ...] | None:
     assert recipe.model.shape is not None
     if recipe.lora.targets is None:
@@ -80,6 +85,7 @@ def build_step(recipe: Recipe, machine: Machine, choice: Choice) -> Step:
         token_rows=recipe.uses_adapter and recipe.model.template in _TEMPLATES_WITH_MARKERS,
         autocast=compute < 4 and not deepspeed,
         optimizer_state=optimizer_state(recipe.train.optimizer),
+        optimizer_scratch=optimizer_scratch(recipe.train.optimizer, machine),
         accumulates=accumulation(recipe, machine, choice.micro_batch) > 1,
         checkpointing=choice.checkpointing,
         fused_layers=shares and choice.strategy.sharding != "zero3",

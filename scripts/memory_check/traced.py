@@ -118,7 +118,8 @@ def _loss(stage: str, model: Callable[..., Any], ids: torch.Tensor, mask: torch.
         chosen, rejected = model(**inputs).logits.chunk(2)
         return -F.logsigmoid(chosen - rejected).mean()
     if stage == "kto":
-        with torch.no_grad():
+        # On CPU the fused adapter skips itself here while it is all zeros, which a fake tensor cannot tell.
+        with torch.no_grad(), mock.patch.object(torch.Tensor, "any", return_value=True):
             model(**inputs, labels=ids, fused_lm_head=True)
     return -F.logsigmoid(model(**inputs, labels=ids, fused_lm_head=True).log_probs.sum(1)).mean()
 

@@ -146,6 +146,14 @@ def test_checkpointing_only_where_memory_needs_it(planned):
     assert planned(f"{line} hw.memory_gib=3")[1].checkpointing
 
 
+def test_the_optimizer_decides_its_state(planned):
+    line = f"{ZEPHYR} hw=h200 hw.devices=8 method=full hw.sharding=fsdp hw.micro_batch=4 train.optimizer="
+    adam, rmsprop, small = (
+        planned(line + name)[1].memory_gib["optimizer"] for name in ("adamw", "rmsprop", "adamw_8bit")
+    )
+    assert (rmsprop, small) == pytest.approx((adam / 2, adam / 4), abs=0.002)
+
+
 def test_a_loss_across_the_micro_batch_is_a_deviation(planned):
     line = "dpo model=smollm2_135m hw=h200 train.global_batch=8"
     assert "aot" in planned(f"{line} loss.type=aot hw.micro_batch=2")[1].deviations[0]
