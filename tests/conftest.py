@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Two test processes share the machine, and tiny models gain nothing from threads.
@@ -54,4 +55,9 @@ def pairs(tmp_path_factory):
 def lab(tmp_path, tiny, pairs):
     from tests.support import Lab
 
+    if not gc.get_freeze_count():
+        import alignment.worker  # noqa: F401
+
+        # Every run collects garbage, which would otherwise walk all of torch and transformers each time.
+        gc.freeze()
     return Lab(tmp_path, tiny(), pairs)

@@ -20,6 +20,12 @@ class Recorder(TrainerCallback):
         self.run, self.steps = run, []
 
     def on_step_end(self, args, state, control, model, optimizer, **kwargs):
+        zero = getattr(optimizer, "optimizer", None)
+        if hasattr(zero, "_hp_optimizer_states_linked"):
+            # ZeRO-2 links parameters to their state after its first group's step, before the second has any.
+            zero._hp_optimizer_states_linked = False
+            zero._lazy_init_hp_params_optimizer_state()
+
         def moment(parameter):
             if args.deepspeed:
                 from deepspeed.utils import safe_get_full_optimizer_state

@@ -1,7 +1,10 @@
 """Causal attention over a Layout, at a cost that follows each document's own length."""
 
 import contextlib
+import functools
 import itertools
+import math
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +27,8 @@ class SegmentAttention:
         shares = self.key_lengths != self.query_lengths
         self.key_index = torch.as_tensor(layout.key_index, device=device) if shares else None
         self.flash = flash
+        # CUDA's kernels skip what a causal mask hides. The CPU's computes most of it, so it is given blocks.
+        self.causal_kernel = device.type == "cuda"
         if flash:
             self.query_edges, self.key_edges = (
                 torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
@@ -56,11 +61,15 @@ class SegmentAttention:
         segments = zip(
             query.split(self.query_lengths), key.split(self.key_lengths), value.split(self.key_lengths), strict=True
         )
-        if softcap:
-            outputs = [self._softcapped(*segment, scale, dropout, window, softcap) for segment in segments]
-        else:
-            with sdpa_kernel(_CUDA_KERNELS) if query.is_cuda else contextlib.nullcontext():
-                outputs = [self._sdpa(*segment, scale, dropout, window) for segment in segments]
+        attend = functools.partial(_softcapped, softcap=softcap) if softcap else _sdpa
+        attend = functools.partial(attend, scale=query.shape[-1] ** -0.5 if scale is None else scale, dropout=dropout)
+        outputs: list[Tensor] = []
+        with sdpa_kernel(_CUDA_KERNELS) if query.is_cuda else contextlib.nullcontext():
+            for own, keys, values in segments:
+                if self.causal_kernel and not softcap and len(keys) <= (window or len(keys)):
+                    outputs.append(attend(own, keys, values, None))
+                else:
+                    outputs += self._in_blocks(own, keys, values, window, attend)
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     def _flash(
@@ -91,61 +100,54 @@ class SegmentAttention:
             softcap=softcap or 0.0,
         )
 
-    def _sdpa(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float, window: int | None
-    ) -> Tensor:
-        own, prefix = len(query), len(key) - len(query)
-        mask = None
-        if prefix > own or (window and len(key) > window):
-            mask = self._mask(own, len(key), window, query)
-        elif prefix:
-            # SDPA aligns its causal mask to the start. Blank queries for a short prefix cost less than a mask.
-            query = F.pad(query, (0, 0, 0, 0, prefix, 0))
-        output = F.scaled_dot_product_attention(
-            *(part.transpose(0, 1)[None] for part in (query, key, value)),
-            attn_mask=mask,
-            dropout_p=dropout,
-            is_causal=mask is None,
-            scale=scale,
-            enable_gqa=query.shape[1] != key.shape[1],
-        )
-        output = output.squeeze(0).transpose(0, 1)
-        return output if len(output) == own else output[prefix:]
-
-    def _mask(self, queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:
-        name = (queries, keys, window, like.dtype, like.device)
-        if name not in self._masks:
-            hidden = _hidden(queries, keys, window, like.device)
-            self._masks[name] = like.new_zeros(queries, keys).masked_fill_(hidden, -torch.inf)
-        return self._masks[name]
-
-    def _softcapped(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float | None,
-        dropout: float,
-        window: int | None,
-        softcap: float,
-    ) -> Tensor:
-        """SDPA cannot cap its scores, so this takes a few queries at a time and recomputes them going backward."""
-        factor = (query.shape[-1] ** -0.5 if scale is None else scale) / softcap
-
-        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            scores = torch.tanh(torch.einsum("qhd,khd->hqk", query, key).float() * factor) * softcap
-            scores = scores.masked_fill(_hidden(len(query), len(key), window, query.device), -torch.inf)
-            return torch.einsum("hqk,khd->qhd", F.dropout(scores.softmax(-1), dropout).to(value.dtype), value)
-
-        outputs, end = [], len(key) - len(query)
-        for queries in query.split(QUERY_BLOCK):
+    def _in_blocks(
+        self, query: Tensor, key: Tensor, value: Tensor, window: int | None, attend: Callable[..., Tensor]
+    ) -> Iterator[Tensor]:
+        """A block of queries at a time, each with only the keys that it may see."""
+        end = len(key) - len(query)
+        for queries in query.tensor_split(math.ceil(len(query) / QUERY_BLOCK)) if len(query) > QUERY_BLOCK else [query]:
             start = max(0, end - window + 1) if window else 0
             end += len(queries)
-            outputs.append(checkpoint(attend, queries, key[start:end], value[start:end], use_reentrant=False))
-        return torch.cat(outputs)
+            mask = self._mask(window, query)[-len(queries) :, start - end :]
+            whole = end - start == len(key)
+            yield attend(queries, *(part if whole else part[start:end] for part in (key, value)), mask)
+
+    def _mask(self, window: int | None, like: Tensor) -> Tensor:
+        """A block of the last queries against the longest document. Its bottom right corner serves any other block."""
+        name = (window, like.dtype, like.device)
+        if name not in self._masks:
+            keys = torch.arange(max(self.key_lengths), device=like.device)
+            distance = keys[-QUERY_BLOCK:, None] - keys
+            hidden = (distance < 0) | (distance >= (window or len(keys)))
+            self._masks[name] = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        return self._masks[name]
 
 
-def _hidden(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
-    """[queries, keys]: true where a query may not look. The queries are the last of the keys."""
-    distance = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
-    return (distance < 0) | (distance >= (window or keys))
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, dropout: float) -> Tensor:
+    """Without a mask it is causal. SDPA aligns that to the start of the keys, so the prefix gets blank queries."""
+    blanks = len(key) - len(query) if mask is None else 0
+    if blanks:
+        query = F.pad(query, (0, 0, 0, 0, blanks, 0))
+    output = F.scaled_dot_product_attention(
+        *(part.transpose(0, 1)[None] for part in (query, key, value)),
+        # CUDA's kernels need an aligned mask.
+        attn_mask=mask.clone() if mask is not None and mask.is_cuda else mask,
+        dropout_p=dropout,
+        is_causal=mask is None,
+        scale=scale,
+        enable_gqa=query.shape[1] != key.shape[1],
+    )
+    output = output.squeeze(0).transpose(0, 1)
+    return output[blanks:] if blanks else output
+
+
+def _softcapped(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, dropout: float, softcap: float
+) -> Tensor:
+    """SDPA cannot cap its scores. These are recomputed going backward, so that none is kept."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        scores = torch.tanh(torch.einsum("qhd,khd->hqk", query, key).float() * (scale / softcap)) * softcap + mask
+        return torch.einsum("hqk,khd->qhd", F.dropout(scores.softmax(-1), dropout).to(value.dtype), value)
+
+    return checkpoint(attend, query, key, value, use_reentrant=False)

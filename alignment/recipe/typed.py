@@ -1,10 +1,14 @@
 """Between plain nested values and the typed Recipe, with messages that name the key."""
 
+import copy
 import dataclasses
 import functools
+import json
+import re
 import typing
 from typing import Any
 
+import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -40,7 +44,9 @@ def _fields(section: type) -> dict[str, type | None]:
     fields: dict[str, type | None] = {}
     for name, hint in typing.get_type_hints(section).items():
         options = [hint, *typing.get_args(hint)] if typing.get_origin(hint) not in (list, dict) else []
-        fields[name] = next((kind for kind in options if isinstance(kind, type) and dataclasses.is_dataclass(kind)), None)
+        fields[name] = next(
+            (kind for kind in options if isinstance(kind, type) and dataclasses.is_dataclass(kind)), None
+        )
     return fields
 
 
@@ -60,37 +66,56 @@ def _check_keys(values: dict[str, Any], section: type, prefix: str) -> None:
                 key += f".{name}"
             same_ending = [known for known in all_keys() if known.rpartition(".")[2] == name]
             hint = f"Did you mean '{same_ending[0]}'?" if len(same_ending) == 1 else suggest(key, all_keys())
-            raise UserError(f"There is no key '{key}'. {hint if hint.startswith('Did') else 'See docs/recipe-keys.md.'}")
+            raise UserError(
+                f"There is no key '{key}'. {hint if hint.startswith('Did') else 'See docs/recipe-keys.md.'}"
+            )
         inner = _fields(section)[name]
         if inner and isinstance(value, dict):
             _check_keys(value, inner, f"{key}.")
-        elif inner and value is not None:
-            raise UserError(f"'{key}' holds keys, not one value. Set one of them, such as {all_keys(inner, key + '.')[0]}.")
-
-
-@functools.cache
-def _schema() -> Any:
-    return OmegaConf.structured(Recipe)
+        elif inner and (value is not None or not prefix):
+            raise UserError(
+                f"'{key}' holds keys, not one value. Set one of them, such as {all_keys(inner, key + '.')[0]}."
+            )
 
 
 def to_recipe(values: dict[str, Any]) -> Recipe:
     _check_keys(values, Recipe, "")
+    if "${" in json.dumps(values):
+        return _converted(Recipe, values)
+    # A plan composes the same sections many times over, and OmegaConf takes tens of milliseconds for a recipe.
+    return Recipe(**{name: copy.deepcopy(_section(name, json.dumps(value))) for name, value in values.items()})
+
+
+@functools.lru_cache(maxsize=1024)
+def _section(name: str, value: str) -> Any:
+    holder = dataclasses.make_dataclass("Recipe", [(name, Recipe.__annotations__[name])])
+    return getattr(_converted(holder, {name: json.loads(value)}), name)
+
+
+def _converted(schema: type, values: dict[str, Any]) -> Any:
     try:
-        return typing.cast(Recipe, OmegaConf.to_object(OmegaConf.merge(_schema(), values)))
+        return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values))
     except OmegaConfBaseException as error:
         reason = str(error).splitlines()[0]
-        if "ListConfig" in reason or "list" in reason.lower():
+        if "list" in reason.lower():
             reason += ". Write a list as [a,b], and one value without brackets"
         raise UserError(f"{error.full_key or 'A key'} has the wrong kind of value: {reason}.") from None
 
 
+class _Dumper(yaml.SafeDumper):
+    """Quotes text such as `1e3`, which Hydra's YAML, unlike PyYAML's, would read as a number."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d_.]+[eE][-+]?\d+$"), "-+.0123456789")
+
+
 def to_yaml(recipe: Recipe) -> str:
     """The whole recipe, in a form that `--recipe` reads back unchanged."""
-    return OmegaConf.to_yaml(_escaped(dataclasses.asdict(recipe)))
+    return yaml.dump(_escaped(dataclasses.asdict(recipe)), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def from_yaml(text: str) -> Recipe:
-    return to_recipe(typing.cast(dict[str, Any], OmegaConf.to_container(OmegaConf.create(text))))
+    return to_recipe(yaml.safe_load(text))
 
 
 def _escaped(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Builds a stage's trainer, ready to train: TRL's config, the model, the adapter and the fast forward pass."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,6 +46,10 @@ def build(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, data: Prepared
     fields = common_fields(recipe, plan, schedule.steps, folder, fast) | stage.config_fields(
         recipe, data.summary, flatten
     )
+    hidden_tie = plan.sharding == "fsdp" and recipe.uses_adapter and chat.new_ids and config.tie_word_embeddings
+    if plan.sharding == "fsdp":
+        # Reading the weights on one rank a node ends with tying them again, which PEFT's wrapper for new tokens breaks.
+        os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = str(not hidden_tie)
     try:
         args = strategy.start(plan, lambda: stage.config_class(**fields | recipe.trl))
         start = load_start(recipe, plan, origin, chat)
@@ -71,7 +76,7 @@ def build(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, data: Prepared
         for parameter in trainable(trainer.model).values():
             parameter.data = parameter.data.to(torch.float32)
     trl_private.expose_head_bias(trainer.model)
-    if plan.sharding == "fsdp" and recipe.uses_adapter and start.new_ids:
+    if hidden_tie:
         trl_private.keep_token_tables_together(trainer.model)
     if fast:
         accelerate_model(trainer.model, plan.attention, fuse=plan.sharding != "zero3")

@@ -35,8 +35,10 @@ class Guards(TrainerCallback):
         if "loss" not in logs:
             return
         step = state.global_step
-        skipped = args.fp16 and self.trainer.accelerator.optimizer_step_was_skipped
-        self._check_finite(step, logs, skipped)
+        # DeepSpeed reports a norm that is not finite as -1. A fused optimizer skips without telling accelerate.
+        overflowed = not 0 <= logs.get("grad_norm", 0) < math.inf
+        skipped = args.fp16 and (overflowed or self.trainer.accelerator.optimizer_step_was_skipped)
+        self._check_finite(step, logs["loss"], overflowed, skipped)
         self._check_zero(step, logs["loss"])
         if step == 1 and self.trainer.uses_reference:
             self._check_reference(logs)
@@ -49,14 +51,13 @@ class Guards(TrainerCallback):
             return "fp16 probably overflowed: use hw.precision=fp32, or a card with bf16, or lower train.lr."
         return "Lower train.lr. If this is the first step, check the starting weights."
 
-    def _check_finite(self, step: int, logs: dict[str, float], skipped: bool) -> None:
+    def _check_finite(self, step: int, loss: float, overflowed: bool, skipped: bool) -> None:
         self.skips = self.skips + 1 if skipped else 0
-        if not math.isfinite(logs["loss"]):
-            raise RunFailed(f"The loss is {logs['loss']} at step {step}. {self._overflow_cure()}")
+        if not math.isfinite(loss):
+            raise RunFailed(f"The loss is {loss} at step {step}. {self._overflow_cure()}")
         if self.skips > MOST_SKIPS:
             raise RunFailed(f"The gradients overflowed in {self.skips} steps in a row. {self._overflow_cure()}")
-        # DeepSpeed reports a norm that is not finite as -1.
-        if not skipped and not 0 <= logs.get("grad_norm", 0) < math.inf:
+        if overflowed and not skipped:
             raise RunFailed(f"The gradients are not finite at step {step}. {self._overflow_cure()}")
 
     def _check_zero(self, step: int, loss: float) -> None:

@@ -141,7 +141,7 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
         with trl_private.pass_metrics(self) as metrics:
             loss = super().compute_loss(model, inputs)
         if weight:
-            self._passes.append((metrics, counts))
+            self._passes.append(({**metrics, "loss": loss.item()}, counts))
         return loss * weight
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
@@ -155,12 +155,12 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
         super().log(logs, start_time)
 
     def step_metrics(self) -> dict[str, float]:
-        """TRL's metrics, each as its mean over the whole step."""
+        """The loss and TRL's metrics, each as its mean over the whole step."""
         passes = [each for own in ranks.gather(self._passes) for each in own]
         self._passes = []
         result: dict[str, float] = {}
         for name in dict.fromkeys(name for metrics, _ in passes for name in metrics):
-            unit = self.metric_units.get(name, "rows")
+            unit = self.loss_unit if name == "loss" else self.metric_units.get(name, "rows")
             weighted = [(metrics[name], counts.get(unit, 0)) for metrics, counts in passes if name in metrics]
             if name.startswith(("min_", "max_")):
                 result[name] = (min if name.startswith("min_") else max)(value for value, _ in weighted)

@@ -157,23 +157,24 @@ def documented_flash(q, k, v, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_s
     return torch.stack(output)
 
 
-def flash_and_sdpa(rows, window, softcap, device="cpu", dtype=torch.float32):
+def flash_and_sdpa(rows, window, softcap, causal_kernel, device="cpu", dtype=torch.float32):
     inputs, _ = batch_of(rows, "right")
     layout = build_layout(inputs["input_ids"].numpy(), inputs["attention_mask"].numpy())
     torch.manual_seed(0)
     parts = [torch.randn(len(layout.tokens), heads, 16, device=device, dtype=dtype) for heads in (4, 2, 2)]
-    return [
-        SegmentAttention(layout, torch.device(device), flash)(*parts, 0.3, window=window, softcap=softcap)
-        for flash in (True, False)
-    ]
+    ways = [SegmentAttention(layout, torch.device(device), flash) for flash in (True, False)]
+    ways[1].causal_kernel = causal_kernel
+    return [way(*parts, 0.3, window=window, softcap=softcap) for way in ways]
 
 
 @settings(max_examples=40)
-@given(rows=documents, window=st.sampled_from([None, 1, 5]), softcap=st.sampled_from([None, 1.5]))
-def test_the_flash_call_against_its_documented_behaviour(rows, window, softcap):
+@given(
+    rows=documents, window=st.sampled_from([None, 1, 5]), softcap=st.sampled_from([None, 1.5]), as_on_cuda=st.booleans()
+)
+def test_the_flash_call_against_its_documented_behaviour(rows, window, softcap, as_on_cuda):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_varlen_func=documented_flash))
-        torch.testing.assert_close(*flash_and_sdpa(rows, window, softcap), atol=1e-5, rtol=1e-4)
+        torch.testing.assert_close(*flash_and_sdpa(rows, window, softcap, as_on_cuda), atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.gpu
@@ -182,7 +183,9 @@ def test_the_real_flash_kernel(window, softcap):
     pytest.importorskip("flash_attn")
     generator = np.random.RandomState(0)
     rows = [[7] * 90 + generator.randint(3, 99, length).tolist() for length in (5, 200, 40)]
-    torch.testing.assert_close(*flash_and_sdpa(rows, window, softcap, "cuda", torch.bfloat16), atol=3e-2, rtol=3e-2)
+    torch.testing.assert_close(
+        *flash_and_sdpa(rows, window, softcap, True, "cuda", torch.bfloat16), atol=3e-2, rtol=3e-2
+    )
 
 
 def test_onednn_products_equal_the_default_ones():

@@ -1,0 +1,56 @@
+import shutil
+
+import pytest
+
+from alignment.results.policy import Policy
+from alignment.training import reference
+from alignment.training.trainer import StepTrainer
+
+
+@pytest.fixture
+def passes(monkeypatch, tmp_path):
+    """Counts forward passes by a starting model, in training and in the closing evaluation."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    counted = []
+
+    def counting(score):
+        def wrapper(self, answers):
+            counted.extend([answers] if isinstance(self, StepTrainer) or not self.origin.chain else [])
+            return score(self, answers)
+
+        return wrapper
+
+    for kind in (StepTrainer, Policy):
+        monkeypatch.setattr(kind, "score", counting(kind.score))
+    return counted
+
+
+def test_a_sweep_over_beta_rate_or_epochs_makes_no_reference_pass(lab, passes):
+    lab.train("dpo", "data.eval_fraction=0.2")
+    assert passes
+    passes.clear()
+    lab.train("dpo", "data.eval_fraction=0.2", "loss.beta=0.5", "train.lr=1e-4", "train.epochs=2", "lora.r=2")
+    assert not passes
+
+
+@pytest.mark.parametrize("change", ["hw.precision=bf16", "method=qlora", "model.template=tulu", "weights"])
+def test_other_weights_tokens_or_precision_are_scored_afresh(lab, passes, tiny, tmp_path, change):
+    lab.model = shutil.copytree(lab.model, tmp_path / "model")
+    lab.train("dpo")
+    passes.clear()
+    if change == "weights":
+        shutil.copy(tiny(seed=1) / "model.safetensors", lab.model)
+    lab.train("dpo", *([] if change == "weights" else [change]))
+    assert sum(map(len, passes)) == 22
+
+
+def test_only_the_rows_that_a_short_run_sees_are_scored(lab, passes):
+    lab.train("dpo", "train.max_steps=1")
+    assert sum(map(len, passes)) == 8
+
+
+def test_a_damaged_cache_file_is_ignored(lab, passes):
+    first = lab.train("dpo")
+    for file in reference.cache_dir("reference").rglob("*.json"):
+        file.write_text(file.read_text().replace("-", "-1"))
+    assert lab.train("dpo").metrics() == first.metrics()

@@ -1,0 +1,30 @@
+"""Each private name that alignment/training/trl_private.py relies on."""
+
+import inspect
+
+import pytest
+import trl
+from accelerate.utils import fsdp_utils
+from peft.tuners.trainable_tokens import layer
+
+EVERY = (trl.SFTTrainer, trl.RewardTrainer, trl.DPOTrainer, trl.KTOTrainer)
+WITH_REFERENCE = (trl.DPOTrainer, trl.KTOTrainer)
+
+
+@pytest.mark.parametrize(
+    ("places", "text"),
+    [
+        (EVERY, "train_dataset = self._prepare_dataset("),
+        (EVERY, "self._metrics[mode]["),
+        (EVERY, "self._total_train_tokens +="),
+        (EVERY, "self.accelerator.gather_for_metrics("),
+        (WITH_REFERENCE, "self.ref_model = create_model_from_path("),
+        (WITH_REFERENCE, "if self.precompute_ref_logps:"),
+        ((trl.KTOTrainer,), "if self.calculate_KL:"),
+        ((trl.trainer.utils.add_fused_lm_head,), "lm_head.bias"),
+        ((layer.TrainableTokensLayer,), "if check_deepspeed_zero3_enabled():"),
+        ((fsdp_utils.fsdp2_prepare_model,), 'getattr(model, "get_input_embeddings"'),
+    ],
+)
+def test_it_is_still_there(places, text):
+    assert all(text in inspect.getsource(place) for place in places)
