@@ -20,10 +20,10 @@ Observation = dict[str, Any]
 _METHODS = ("full", "lora", "qlora")
 _SEQUENCES_PER_ROW = {"sft": 1, "pre-training": 1, "continued pre-training": 1, "dpo": 2, "reward": 2}
 _SHARDINGS = {"none": "none", "replicated": "ddp", "ddp": "ddp", "zero2": "zero2", "zero3": "zero3", "fsdp": "fsdp"}
-_TARGETS = {name: (f"{name}_proj",) for name in ("q", "k", "v", "o", "gate", "up", "down")}
+_TARGETS: dict[str, tuple[str, ...]] = {name: (f"{name}_proj",) for name in ("q", "k", "v", "o", "gate", "up", "down")}
 _TARGETS["mlp"] = ("gate_proj", "up_proj", "down_proj")
 _METRICS = ("allocated", "active", "reserved", "nvidia-smi")  # Nearest to what is predicted first.
-_PEFT_DEFAULT_ADAPTER = {"r": 8, "targets": "q,v"}
+_PEFT_DEFAULT_ADAPTER: dict[str, Any] = {"r": 8, "targets": "q,v"}
 _DEEPSPEED_DEFAULT_BUCKET = 5e8
 
 
