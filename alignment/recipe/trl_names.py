@@ -35,7 +35,7 @@ _FREE_EVERYWHERE = [
 
 # What `trl.NAME=value` may set.
 FREE_FIELDS = {
-    "sft": [*_FREE_EVERYWHERE, "router_aux_loss_coef", "label_smoothing_factor"],
+    "sft": [*_FREE_EVERYWHERE, "router_aux_loss_coef"],
     "reward": [*_FREE_EVERYWHERE, "center_rewards_coefficient"],
     "dpo": [
         *_FREE_EVERYWHERE, "router_aux_loss_coef", "ld_alpha", "f_divergence_type", "f_alpha_divergence_coef",
@@ -70,7 +70,7 @@ _OWNERS = {
         "resume_from_checkpoint ignore_data_skip restore_callback_states_from_checkpoint"
     ),
     "set the key of the same meaning under `loss`": (
-        "beta loss_type loss_weights label_smoothing desirable_weight undesirable_weight"
+        "beta loss_type loss_weights label_smoothing label_smoothing_factor desirable_weight undesirable_weight"
     ),
     "set hw.precision": "bf16 fp16 bf16_full_eval fp16_full_eval",
     "set hw.checkpointing": "activation_checkpointing gradient_checkpointing gradient_checkpointing_kwargs",
@@ -95,7 +95,7 @@ _OWNERS = {
     "a run is evaluated when it ends; set the keys under `eval`": (
         "eval_strategy eval_steps eval_delay prediction_loss_only eval_on_start eval_do_concat_batches "
         "eval_use_gather_object eval_accumulation_steps batch_eval_metrics load_best_model_at_end "
-        "metric_for_best_model greater_is_better do_train do_eval do_predict"
+        "metric_for_best_model greater_is_better include_for_metrics do_train do_eval do_predict"
     ),
 }
 

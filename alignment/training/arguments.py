@@ -34,6 +34,8 @@ def common_fields(recipe: Recipe, plan: Plan, steps: int, folder: Path, fast: bo
         "dataloader_pin_memory": plan.device == "cuda",
         "ddp_find_unused_parameters": not fast,
         "ddp_broadcast_buffers": False,
+        # Putting off FSDP's reduction to a step's last pass would keep whole gradients on every rank until then.
+        "accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": plan.sharding == "fsdp"}},
         "deepspeed": _deepspeed(plan) if plan.sharding in ("zero2", "zero3") else None,
         # The guards see every step. By default Trainer would report a loss that is not finite as 0.
         "logging_steps": 1,
