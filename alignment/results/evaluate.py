@@ -52,7 +52,7 @@ def evaluate(run: Run, recipe: Recipe, plan: Plan) -> dict[str, Any]:
                 known = reference_log_probs(lambda: _batches(answers), before.score, folder)
             result |= _figures(recipe, rows, answers, scores, np.array([known[answer.key] for answer in answers]))
             result["replies"] = [
-                {"prompt": before.text(prompt), "before": before.reply(prompt), "after": reply}
+                {"prompt": before.question(prompt), "before": before.reply(prompt), "after": reply}
                 for prompt, reply in zip(prompts, replies, strict=True)
             ]
     write_json(run.eval_file, result)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -64,6 +65,13 @@ class Policy:
         with self._autocast():
             output = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), generation_config=settings)
         return self.text(output[0, len(prompt) :].tolist())
+
+    def question(self, prompt: Sequence[int]) -> str:
+        """The prompt's last turn, as far as special tokens mark turns."""
+        tokenizer = self.chat.tokenizer
+        runs = itertools.groupby(prompt, key=set(tokenizer.added_tokens_decoder).__contains__)
+        turns = [self.text(list(ids)) for is_marker, ids in runs if not is_marker]
+        return next((turn for turn in reversed(turns) if len(turn.split()) > 1), self.text(prompt)).removeprefix("user\n")
 
     def text(self, ids: Sequence[int]) -> str:
         return self.chat.tokenizer.decode(list(ids), skip_special_tokens=True)

@@ -11,8 +11,8 @@ stages:
     full: {train: {lr: 5.0e-5}}
   dpo:
     train: {epochs: 1, max_prompt_length: null}
-    loss: {beta: 0.1}
-    full: {train: {lr: 1.0e-5}}
+    loss: {beta: 0.05}
+    full: {train: {lr: 3.0e-5}}
     adapter: {train: {lr: 2.0e-4}}
   kto:
     full: {train: {lr: 1.0e-5}}
