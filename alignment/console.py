@@ -1,5 +1,6 @@
 """Keeps other libraries' chatter out of a run's output. Call before importing them."""
 
+import io
 import logging
 import os
 import sys
@@ -7,6 +8,9 @@ import warnings
 
 
 def quiet_libraries() -> None:
+    # A sample or a path that the terminal's encoding lacks must not end a run.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         # In a log file every redraw of a bar is another line.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

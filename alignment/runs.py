@@ -100,4 +100,4 @@ class Run:
 
 
 def write_json(file: Path, values: dict[str, Any]) -> None:
-    write_atomically(file, json.dumps(values, indent=2, ensure_ascii=False) + "\n")
+    write_atomically(file, json.dumps(values, indent=2) + "\n")

@@ -173,7 +173,9 @@ def lora_targets(model: nn.Module, wanted: list[str] | None) -> list[str]:
     endings = sorted({name.rpartition(".")[2] for name in layers})
     for target in wanted or []:
         if not any(name == target or name.endswith(f".{target}") for name in layers):
-            raise UserError(f"lora.targets has '{target}', which matches no layer. This model has: {', '.join(endings)}.")
+            raise UserError(
+                f"lora.targets has '{target}', which matches no layer. This model has: {', '.join(endings)}."
+            )
     return wanted or _shortest_targets(layers, model)
 
 

@@ -54,7 +54,9 @@ def check_saved(folder: Path, expected: dict[str, Tensor]) -> None:
             with safe_open(file, "pt") as opened:
                 found.update({name: torch.Size(opened.get_slice(name).get_shape()) for name in opened.keys()})  # noqa: SIM118
     except SafetensorError as error:
-        raise RunFailed(f"The saved model does not reopen ({error}). Check the disk, and run again to resume.") from None
+        raise RunFailed(
+            f"The saved model does not reopen ({error}). Check the disk, and run again to resume."
+        ) from None
     for name, tensor in expected.items():
         if found.get(name) != tensor.shape or tensor.numel() == 0:
             saved = f"has shape {list(found[name])}" if name in found else "is missing"

@@ -34,7 +34,7 @@ class Request:
 
     def compose(self, method: str | None = None) -> Recipe:
         groups = Groups(self.config_dirs)
-        chosen, user = _split_choices(self._user_layers(groups))
+        chosen, user = _split_choices(groups, self._user_layers(groups))
         if chosen.get("stage", self.stage) != self.stage:
             raise UserError(f"The recipe is for stage {chosen['stage']}. Run `alignment {chosen['stage']}` with it.")
         method = method or chosen.get("method", "auto")
@@ -93,7 +93,7 @@ class Request:
         return [*layers, typed]
 
 
-def _split_choices(layers: list[Layer]) -> tuple[dict[str, str], list[Layer]]:
+def _split_choices(groups: Groups, layers: list[Layer]) -> tuple[dict[str, str], list[Layer]]:
     """Separate `group: choice` from values. A choice replaces what earlier layers said about its group."""
     chosen: dict[str, str] = {}
     values: list[Layer] = []
@@ -101,7 +101,7 @@ def _split_choices(layers: list[Layer]) -> tuple[dict[str, str], list[Layer]]:
         layer = {str(key).strip().lower(): value for key, value in layer.items()}
         for group in GROUPS:
             if group in layer and not isinstance(layer[group], dict):
-                chosen[group] = str(layer.pop(group)).strip()
+                chosen[group] = groups.spelled(group, layer.pop(group))
                 for earlier in values:
                     earlier.pop(group, None)
         values.append(nested(layer))

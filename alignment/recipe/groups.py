@@ -26,10 +26,19 @@ class Groups:
         self.folders = (*(Path(folder).expanduser().resolve() for folder in config_dirs), shipped("recipes"))
         for folder in self.folders:
             if not folder.is_dir():
-                raise UserError(f"There is no folder '{folder}'. Give --config-dir the folder that holds hw/, model/, ...")
+                raise UserError(
+                    f"There is no folder '{folder}'. Give --config-dir the folder that holds hw/, model/, ..."
+                )
 
     def choices(self, group: str) -> list[str]:
         return sorted({file.stem for folder in self.folders for file in (folder / group).glob("*.yaml")})
+
+    def spelled(self, group: str, choice: Any) -> str:
+        """A choice as its file spells it, whatever case it was typed in."""
+        if choice is None:
+            raise UserError(f"'{group}' has no value. Remove it, or choose from: {', '.join(self.choices(group))}.")
+        typed, known = str(choice).strip(), self.choices(group)
+        return typed if typed in known else next((name for name in known if name.lower() == typed.lower()), typed)
 
     def find(self, name: str) -> Path | None:
         return next((file for folder in self.folders if (file := folder / f"{name}.yaml").is_file()), None)
@@ -46,6 +55,8 @@ class Groups:
         if file in including:
             raise UserError(f"{file} includes itself. Remove it from the defaults list.")
         values = _read_yaml(file)
+        if not values:
+            raise UserError(f"The recipe {file} is empty. Put choices and keys in it, such as `model: zephyr`.")
         layers: list[dict[str, Any]] = []
         for entry in values.pop("defaults", None) or []:
             if isinstance(entry, dict):
@@ -76,6 +87,13 @@ def _plain(config: Any) -> Any:
     return OmegaConf.to_container(config, resolve=False)
 
 
+def _as_plain_yaml(text: str) -> str:
+    """Undoes what editors and pasting do to the layout of a file, and leaves its values and line numbers alone."""
+    text = re.sub(r"^```\w*[ \r]*$", "", text, flags=re.MULTILINE)
+    text = re.sub(r"^[ \t\xa0]+", lambda indent: indent[0].replace("\xa0", " ").expandtabs(4), text, flags=re.MULTILINE)
+    return re.sub(r"^( *[\w.]+)\xa0*:\xa0", r"\1: ", text, flags=re.MULTILINE)
+
+
 def _read_yaml(file: Path) -> dict[str, Any]:
     try:
         if file.stat().st_size > _LARGEST_FILE:
@@ -87,6 +105,7 @@ def _read_yaml(file: Path) -> dict[str, Any]:
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError:
         text = raw.decode("cp1252", errors="replace")
+    text = _as_plain_yaml(text)
     try:
         if not isinstance(yaml.safe_load(text) or {}, dict):
             raise UserError(f"{file} must hold `key: value` lines, such as `train: {{lr: 1e-6}}`.")
@@ -95,6 +114,8 @@ def _read_yaml(file: Path) -> dict[str, Any]:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
         problem = getattr(error, "problem", None) or "it is not text"
-        raise UserError(f"{file}{where} is not valid YAML: {problem}. Indent with spaces; give each key once.") from None
+        raise UserError(
+            f"{file}{where} is not valid YAML: {problem}. Indent with spaces; give each key once."
+        ) from None
     except OmegaConfBaseException as error:
         raise UserError(f"Cannot read {file}: {str(error).splitlines()[0]}") from None

@@ -5,7 +5,19 @@ from typing import Any
 
 from alignment.errors import UserError
 
-_PLAIN_MLP = {"gpt2", "opt", "gpt_neox", "gpt_neo", "gptj", "phi", "falcon", "bloom", "starcoder2", "gpt_bigcode", "mpt"}
+_PLAIN_MLP = {
+    "gpt2",
+    "opt",
+    "gpt_neox",
+    "gpt_neo",
+    "gptj",
+    "phi",
+    "falcon",
+    "bloom",
+    "starcoder2",
+    "gpt_bigcode",
+    "mpt",
+}
 _ALL_BIASES = _PLAIN_MLP - {"falcon", "mpt"}
 _TIED_BY_DEFAULT = {"gpt2", "opt", "gpt_neo", "bloom", "gemma", "gemma2", "gemma3_text", "starcoder2", "gpt_bigcode"}
 

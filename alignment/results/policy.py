@@ -71,7 +71,9 @@ class Policy:
         tokenizer = self.chat.tokenizer
         runs = itertools.groupby(prompt, key=set(tokenizer.added_tokens_decoder).__contains__)
         turns = [self.text(list(ids)) for is_marker, ids in runs if not is_marker]
-        return next((turn for turn in reversed(turns) if len(turn.split()) > 1), self.text(prompt)).removeprefix("user\n")
+        return next((turn for turn in reversed(turns) if len(turn.split()) > 1), self.text(prompt)).removeprefix(
+            "user\n"
+        )
 
     def text(self, ids: Sequence[int]) -> str:
         return self.chat.tokenizer.decode(list(ids), skip_special_tokens=True)

@@ -74,7 +74,7 @@ def test_a_data_path_alone_inherits_no_splits():
         ("trian.lr=1", "Did you mean 'train.lr'"),
         ("beta=1", "Did you mean 'loss.beta'"),
         ("model=zephir", "Did you mean 'zephyr'"),
-        ("hw=A100_40G", "Did you mean 'a100_40g'"),
+        ("hw=a100-40gb", "Did you mean 'a100_40g'"),
         ("method=qlroa", "Did you mean 'qlora'"),
         ("data=ultrafeedbak", "Did you mean 'ultrafeedback'"),
         ("loss.type=sigmod", "Did you mean 'sigmoid'"),
@@ -143,11 +143,24 @@ def test_a_recipe_file_in_any_encoding_sits_below_the_command_line(tmp_path, enc
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("train:\n\tlr: 1", "line 2"), ("model: a\nmodel: b", "duplicate"), ("- a", "key: value"), ("stage: sft", "sft")],
+    [
+        ("train:\n  lr: 1\n seed: 2", "line 3"),
+        ("", "empty"),
+        ("model:", "no value"),
+        ("model: a\nmodel: b", "duplicate"),
+        ("- a", "key: value"),
+        ("stage: sft", "sft"),
+    ],
 )
 def test_a_bad_recipe_file(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
         compose("dpo", recipe_file=str(write(tmp_path, "mine", text)))
+
+
+def test_a_pasted_recipe_reads_like_a_clean_one(tmp_path):
+    clean = write(tmp_path, "clean", "model: zephyr\ntrain:\n  lr: 1e-6\n")
+    (pasted := tmp_path / "pasted.yaml").write_text("```yaml\nModel:\xa0ZEPHYR\ntrain:\n\tlr: 1e-6\n```\n", "utf-8")
+    assert compose("dpo", recipe_file=str(pasted)) == compose("dpo", recipe_file=str(clean))
 
 
 def test_a_sweep_gives_each_combination_its_own_directory():
