@@ -40,7 +40,7 @@ def read(folder: Path) -> Checkpoint:
 
 def last_whole(checkpoints: Path) -> tuple[Checkpoint | None, list[str]]:
     """The newest checkpoint whose files all match their hashes, and a line for each one passed over."""
-    passed_over = []
+    passed_over: list[str] = []
     for folder in _newest_first(checkpoints):
         if not (damage := _damage(folder)):
             return read(folder), passed_over

@@ -128,8 +128,11 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale:
     blanks = len(key) - len(query) if mask is None else 0
     if blanks:
         query = F.pad(query, (0, 0, 0, 0, blanks, 0))
+    query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))
     output = F.scaled_dot_product_attention(
-        *(part.transpose(0, 1)[None] for part in (query, key, value)),
+        query,
+        key,
+        value,
         # CUDA's kernels need an aligned mask.
         attn_mask=mask.clone() if mask is not None and mask.is_cuda else mask,
         dropout_p=dropout,

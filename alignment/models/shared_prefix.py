@@ -98,8 +98,11 @@ def _register(fallback: str) -> str:
     ) -> tuple[Tensor, Tensor | None]:
         if segment_attention is None:
             return _own_attention(module, fallback)(module, query, key, value, attention_mask, **kwargs)
+        query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
         output = segment_attention(
-            *(part.squeeze(0).transpose(0, 1) for part in (query, key, value)),
+            query,
+            key,
+            value,
             scale=kwargs.get("scaling"),
             dropout=kwargs.get("dropout", 0.0),
             window=kwargs.get("sliding_window"),

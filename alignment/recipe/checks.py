@@ -73,7 +73,7 @@ def _check_numbers(recipe: Recipe) -> None:
 
 def _check_loss(recipe: Recipe) -> None:
     loss, types = recipe.loss, recipe.loss_types
-    for name in types or [None]:
+    for name in types or ["null"]:
         _one_of("loss.type", name, trl_names.LOSS_TYPES[recipe.stage])
     if len(types) > 1 and recipe.stage != "dpo":
         raise UserError(f"Only dpo combines several losses. Give {recipe.stage} one loss.type.")

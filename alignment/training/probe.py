@@ -3,6 +3,7 @@
 import resource
 import sys
 
+import numpy as np
 import pyarrow.compute as pc
 import torch
 
@@ -13,7 +14,7 @@ def try_worst_case(trainer: StepTrainer) -> None:
     """A forward and backward pass over the longest rows, beside room for Adam's state. It leaves no trace."""
     table = trainer.rows.data.table
     lengths = sum(pc.list_value_length(table[name]).to_numpy() for name in table.column_names if name.endswith("_ids"))
-    rows = [trainer.rows[int(index)] for index in (-lengths).argsort()[: trainer.plan.micro_batch]]
+    rows = [trainer.rows[int(index)] for index in np.argsort(-lengths)[: trainer.plan.micro_batch]]
     batch = trainer.trial_batch(rows)
     # DeepSpeed allocates its state when it starts.
     parameters = [] if trainer.is_deepspeed_enabled else trainer.model.parameters()
