@@ -1,7 +1,6 @@
 """A training command from start to finish: compose, plan, prepare, train, evaluate."""
 
 import contextlib
-import gc
 import importlib.util
 import time
 from collections.abc import Iterator
@@ -28,9 +27,11 @@ def train(request: Request) -> int:
     run, recipe, plan = decide(request)
     launch.check_nodes(recipe.hw)
     if recipe.hw.node_rank:
-        # Node 0 writes the directory, and the ranks meet only after it has.
-        launch.launch(run, plan, recipe.hw)
-        return 0 if run.model.is_dir() else STOPPED
+        # Node 0 writes the directory, and the ranks meet only after it has. It also reports how the run ended.
+        if not run.model.is_dir():
+            run.folder.mkdir(parents=True, exist_ok=True)
+            launch.launch(run, plan, recipe.hw)
+        return 0
     print(plan_summary(recipe, plan), flush=True)
     with open_run(run, recipe, plan) as needs_training:
         if needs_training:
@@ -119,6 +120,7 @@ def open_run(run: Run, recipe: Recipe, plan: Plan) -> Iterator[bool]:
 
 
 def _train_replanning(run: Run, recipe: Recipe, plan: Plan) -> None:
+    from alignment.models.loading import release_memory
     from alignment.opening import set_out
 
     while True:
@@ -133,24 +135,25 @@ def _train_replanning(run: Run, recipe: Recipe, plan: Plan) -> None:
                     "train.max_length or choose a leaner method."
                 ) from None
         # Outside the handler, whose traceback holds the failed model.
-        gc.collect()
+        release_memory()
         plan = leaner
         print(f"Out of memory. Trying again with the same global batch:\n{plan_summary(recipe, plan)}")
         set_out(run, recipe, plan)
 
 
 def finish(run: Run, recipe: Recipe, plan: Plan) -> int:
+    from alignment.models.loading import release_memory
     from alignment.results.evaluate import evaluate, evaluation_text
 
     if not run.model.is_dir():
         run.update(status="interrupted")
-        print(f"Stopped, with a checkpoint in {run.checkpoints}. Run the same command to resume.")
+        print(f"Stopped. Run the same command to resume from the last checkpoint in {run.checkpoints}.")
         return STOPPED
     if run.record()["status"] != "finished":
         run.update(status="trained")
         remove_folder(run.checkpoints)
         if recipe.eval.enabled:
-            gc.collect()
+            release_memory()
             print(evaluation_text(evaluate(run, recipe, plan)))
         run.update(status="finished")
     if recipe.hub.push and not recipe.smoke:

@@ -62,6 +62,8 @@ def environment(plan: Plan, hw: Hardware) -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if not name.startswith("ACCELERATE_")}
     # DeepSpeed looks for ninja on the path, and it is installed beside this interpreter.
     variables["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), variables.get("PATH", "")])
+    # When the launcher itself gets SIGTERM, as under Slurm, it would give the ranks only 30 seconds to save.
+    variables.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")
     variables.setdefault("OMP_NUM_THREADS", str(max(1, cores() // plan.devices)))
     if plan.device == "cpu":
         variables |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
@@ -92,7 +94,7 @@ def _launch_ranks(run: Run, plan: Plan, hw: Hardware) -> None:
     elif run.failure_file.exists():
         failure = json.loads(run.failure_file.read_text())
         raise {"UserError": UserError, "OutOfMemory": OutOfMemory}.get(failure["kind"], RunFailed)(failure["message"])
-    else:
+    elif not run.stop_file.exists():
         raise RunFailed(
             "A rank died without a message, which most often means that the system killed it for want of RAM. "
             f"{log} has the launcher's account. Run the same command to resume."

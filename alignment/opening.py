@@ -78,7 +78,8 @@ def set_out(run: Run, recipe: Recipe, plan: Plan) -> None:
     elif run.metrics():
         print("There is no whole checkpoint, so training starts again from step 0.")
     run.clear_leftovers()
-    deviations = list(dict.fromkeys([*(run.record().get("deviations", []) if checkpoint else []), *plan.deviations]))
+    earlier = run.record().get("deviations", []) if checkpoint else []
+    deviations = list(dict.fromkeys([*earlier, *plan.deviations]))
     write_atomically(run.recipe_file, to_yaml(recipe))
     write_json(run.plan_file, plan.to_dict())
     run.update(status="running", error=None, deviations=deviations, resumes_from=checkpoint and checkpoint.folder.name)

@@ -72,7 +72,9 @@ class Run:
     def locked(self) -> Iterator[None]:
         """The system drops the lock when its process dies, so none is ever stale."""
         if self.folder.is_dir() and not (self.exists() or (self.folder / ".lock").exists()):
-            others = [path.name for path in self.folder.iterdir() if not path.name.startswith((".", "slurm"))]
+            others = [
+                path.name for path in self.folder.iterdir() if not path.name.startswith((".", "slurm", "launcher-"))
+            ]
             if others:
                 raise UserError(f"'{self.folder}' holds '{others[0]}' and is not a run. Choose an empty output_dir.")
         try:

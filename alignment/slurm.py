@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from alignment.errors import UserError
-from alignment.jobs import STOPPED, output_dir
+from alignment.jobs import output_dir
 from alignment.launch import DEFAULT_PORT
 from alignment.planning.display import plan_summary
 from alignment.planning.planner import choose
@@ -30,15 +30,16 @@ port=$(({port} + SLURM_JOB_ID % 1000))
 # Ten minutes before the time limit, or on pre-emption, ask the run to save and leave.
 trap 'mkdir -p -- "$run"; touch -- "$run/.stop"' USR1 TERM
 run={run}
+rm -f -- "$run/.stop"
 
-srun --kill-on-bad-exit=0 bash -c 'exec "$@" "hw.node_rank=$SLURM_NODEID"' node \\
+srun --kill-on-bad-exit=1 bash -c 'exec "$@" "hw.node_rank=$SLURM_NODEID"' node \\
     {command} \\
     "hw.address=$address" "hw.port=$port" &
 step=$!
 # A trapped signal ends `wait` early.
 while wait "$step"; status=$?; kill -0 "$step" 2>/dev/null; do :; done
 
-if [ "$status" -eq {stopped} ]; then
+if [ -e "$run/.stop" ] && grep -qs '"status": "interrupted"' "$run/run.json"; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"
@@ -65,7 +66,6 @@ def write_script(request: Request, file: Path, multirun: bool = False) -> int:
         port=DEFAULT_PORT,
         run=shlex.quote(str(folder)),
         command=shlex.join([sys.executable, "-m", "alignment", *pinned.arguments()]),
-        stopped=STOPPED,
     )
     try:
         file.write_text(script)

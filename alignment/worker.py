@@ -75,7 +75,7 @@ class _Beginning(TrainerCallback):
             load_state(trainer, self.checkpoint.folder)
             state.global_step = self.checkpoint.step
         elif trainer.uses_reference:
-            quantization = base_quantization(trainer.recipe, run.origin())
+            quantization = base_quantization(trainer.recipe, run.origin(), trainer.plan.precision)
             folder = reference_folder(run.record()["weights"], quantization, self.vocabulary, trainer.plan)
             trainer.reference = reference_log_probs(trainer.reference_batches, trainer.score, folder)
 
@@ -113,7 +113,7 @@ def _save_model(run: Run, built: Built, inputs: Inputs) -> None:
             weights[name] = value.to("cpu", torch.float32)
     if ranks.is_main():
         chain = {
-            "quantization": base_quantization(recipe, origin) if recipe.uses_adapter else None,
+            "quantization": base_quantization(recipe, origin, trainer.plan.precision) if recipe.uses_adapter else None,
             "runs": run.record()["chain"],
         }
         try:

@@ -1,6 +1,7 @@
 """Loads the starting policy: base weights, quantized or not, with any earlier adapter in place."""
 
 import contextlib
+import gc
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -48,7 +49,7 @@ def load_start(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, training:
     """The result computes exactly what `origin` did, whatever method comes next."""
     config = load_config(recipe, origin)
     plain_because = plain_path_reason(recipe, config)
-    quantization = base_quantization(recipe, origin)
+    quantization = base_quantization(recipe, origin, plan.precision)
     stays_quantized = recipe.method in ("qlora", "int8")
     if quantization and not stays_quantized and plan.sharding in ("zero3", "fsdp") and training:
         raise UserError(
@@ -61,7 +62,7 @@ def load_start(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, training:
     if recipe.stage == "reward":
         config.num_labels = 1
     auto_class = AutoModelForSequenceClassification if recipe.stage == "reward" else AutoModelForCausalLM
-    options: dict[str, Any] = {}
+    options = _placement(plan, training)
     if quantization:
         options["quantization_config"] = _bitsandbytes(quantization, DTYPES[plan.precision], plan)
     with _explained(origin.base):
@@ -69,15 +70,16 @@ def load_start(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, training:
             origin.base,
             revision=origin.revision,
             config=config,
-            dtype=dtype,
+            dtype=DTYPES[quantization["precision"]] if quantization else dtype,
             attn_implementation=_attention(config, plan, fast=plain_because is None),
-            device_map=_device_map(plan, training),
             use_safetensors=True,
             trust_remote_code=recipe.model.trust_remote_code,
             output_loading_info=True,
             **options,
         )
     _settle_missing(model, set(report["missing_keys"]), recipe, origin)
+    if quantization:
+        _recast_quantized(model, dtype)
     if quantization and not stays_quantized:
         model = model.dequantize(dtype=dtype).requires_grad_(True)
     for layer in model.modules():
@@ -98,6 +100,12 @@ def load_start(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, training:
         new_ids=sorted({*chat.new_ids, *(set(added) - known)}),
         plain_because=plain_because,
     )
+
+
+def release_memory() -> None:
+    """Give the cards back what a dropped model held, so that another process or a new placement can have it."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def lora_config(recipe: Recipe, start: Start) -> LoraConfig | None:
@@ -127,12 +135,15 @@ def _attention(config: Any, plan: Plan, fast: bool) -> str | None:
     return "eager" if getattr(config, "attn_logit_softcapping", None) else None
 
 
-def _device_map(plan: Plan, training: bool) -> Any:
+def _placement(plan: Plan, training: bool) -> dict[str, Any]:
+    if training and plan.sharding in ("zero3", "fsdp"):
+        return {}
     if plan.device == "cpu":
-        return None if training and plan.sharding in ("zero3", "fsdp") else "cpu"
-    if not training:
-        return "auto"
-    return None if plan.sharding in ("zero3", "fsdp") else {"": torch.cuda.current_device()}
+        return {"device_map": "cpu"}
+    if training:
+        return {"device_map": {"": torch.cuda.current_device()}}
+    cards = {index: torch.cuda.mem_get_info(index)[0] for index in range(plan.devices)}
+    return {"device_map": "auto", "max_memory": cards}
 
 
 def _bitsandbytes(quantization: dict[str, Any], dtype: torch.dtype, plan: Plan) -> transformers.BitsAndBytesConfig:
@@ -146,6 +157,16 @@ def _bitsandbytes(quantization: dict[str, Any], dtype: torch.dtype, plan: Plan) 
         # Only floating-point tensors can be sharded, so the packed bytes are then stored as such.
         bnb_4bit_quant_storage=dtype if plan.sharding in ("zero2", "zero3", "fsdp") else torch.uint8,
     )
+
+
+def _recast_quantized(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """For a chain that was first quantized in another precision. transformers refuses `to` on a quantized model."""
+    for parameter in model.parameters():
+        if getattr(parameter, "quant_state", None) is not None:
+            parameter.quant_state.dtype = dtype
+        elif type(parameter) is nn.Parameter:
+            parameter.data = parameter.data.to(dtype)
+    model.config.dtype = dtype
 
 
 @contextlib.contextmanager

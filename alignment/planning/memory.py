@@ -82,12 +82,17 @@ def _reference(step: Step) -> float:
     return step.base_bytes / _weight_split(step) if step.reference_copy else 0
 
 
+def _summed(step: Step) -> float:
+    """Bytes for one gradient where passes are added up."""
+    return _FP32 if step.uses_deepspeed and step.sums_in_fp32 else step.trained
+
+
 def _gradients(step: Step, share_done: float) -> float:
     """When the backward pass has been through this share of the trained parameters."""
     if step.offload:
         return 0
     # Under FSDP this needs gradients to be reduced after every pass. Deferring that would keep them whole.
-    whole = step.trainable * step.trained / _state_split(step)
+    whole = step.trainable * _summed(step) / _state_split(step)
     if step.sharding == "zero2":  # This pass's gradients are added to the earlier ones only when it ends.
         return whole * (step.accumulates + share_done)
     return whole if step.accumulates or step.sharding == "zero3" else whole * share_done
@@ -187,9 +192,9 @@ def _at_update(step: Step) -> dict[str, float]:
         updated = min(updated, _ZERO3_SUBGROUP)
     # ZeRO-2 still holds the last pass's gradients beside their running sum when it copies that into one flat tensor.
     copies = 2 + step.accumulates if step.sharding == "zero2" else 1
-    widened = updated * _FP32 if step.uses_deepspeed and step.trained < _FP32 else 0
+    widened = updated * _FP32 if step.uses_deepspeed and _summed(step) < _FP32 else 0
     return {
-        "gradients": copies * step.trainable * step.trained / _state_split(step) + widened,
+        "gradients": copies * step.trainable * _summed(step) / _state_split(step) + widened,
         "optimizer": updated * step.optimizer_scratch,
         "buffers": _communication(step),
     }

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from alignment.errors import UserError
-from alignment.planning import costs, hardware, refusal, settings
+from alignment.planning import costs, hardware, refusal, settings, start
 from alignment.planning.hardware import Machine
 from alignment.planning.host import GIB
 from alignment.planning.plan import Plan
@@ -136,6 +136,16 @@ def _deviations(recipe: Recipe, machine: Machine, choice: Choice) -> list[str]:
     if settings.precision(recipe, machine) == "fp16":
         cause = "as hw.precision asks" if machine.reaches(hardware.BF16_CAPABILITY) else f"which {machine.card} lacks"
         deviations.append(f"precision: fp16 with a loss scaler in place of bf16, {cause}")
+    keeps_fp32 = recipe.method == "full" and not choice.strategy.sharding.startswith("zero")
+    if (
+        (precision := settings.precision(recipe, machine)) != "fp32"
+        and not keeps_fp32
+        and start.has_trained_base(recipe)
+    ):
+        deviations.append(
+            f"start: the earlier run's fp32 weights are rounded to {precision} as they load, which loses part of a small "
+            "update; method=full without ZeRO keeps them"
+        )
     across = [name for name in recipe.loss_types if name in _LOSSES_ACROSS_ROWS]
     if recipe.stage == "dpo" and across and choice.micro_batch < recipe.train.global_batch:
         deviations.append(

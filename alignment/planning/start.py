@@ -22,3 +22,9 @@ def frozen_adapter_bytes(recipe: Recipe) -> int:
 def dequantizes(recipe: Recipe) -> bool:
     origin = _local_origin(recipe) if recipe.method in ("full", "lora") else None
     return origin is not None and origin.quantization is not None
+
+
+def has_trained_base(recipe: Recipe) -> bool:
+    """Whether an earlier run's small changes lie in the base weights, where half precision would round them."""
+    origin = _local_origin(recipe)
+    return origin is not None and (not recipe.uses_adapter if origin.adapter else bool(origin.chain))

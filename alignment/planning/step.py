@@ -68,6 +68,7 @@ class Step:
     sharding: str = "none"
     world_size: int = 1
     offload: bool = False
+    sums_in_fp32: bool = False  # Whether DeepSpeed adds up the passes of a step in fp32.
     bucket: float = 0  # Elements in DeepSpeed's gradient bucket.
 
     # What other programs do and this one does not. Only the comparison with published runs sets these.

@@ -7,8 +7,11 @@ from alignment.recipe.origin import Origin
 from alignment.recipe.schema import Recipe
 
 
-def base_quantization(recipe: Recipe, origin: Origin) -> dict[str, Any] | None:
-    """An earlier adapter was fitted to its base's rounding, so that rounding stays for as long as the chain does."""
+def base_quantization(recipe: Recipe, origin: Origin, precision: str = "fp32") -> dict[str, Any] | None:
+    """An earlier adapter was fitted to its base's rounding, so that rounding stays for as long as the chain does.
+
+    It includes the precision that the weights were read in, since the scales are taken from those values.
+    """
     if origin.config.get("quantization_config"):
         raise UserError(
             f"'{origin.base}' is stored already quantized. Start from its original weights, with method=qlora or int8."
@@ -19,7 +22,7 @@ def base_quantization(recipe: Recipe, origin: Origin) -> dict[str, Any] | None:
     elif recipe.method == "int8":
         wanted = {"bits": 8}
     earlier = origin.quantization
-    if wanted and earlier and wanted != earlier:
+    if wanted and earlier and any(earlier.get(key) != value for key, value in wanted.items()):
         same = "method=int8"
         if earlier["bits"] == 4:
             same = f"method=qlora quant.type={earlier['type']} quant.double={str(earlier['double']).lower()}"
@@ -27,4 +30,4 @@ def base_quantization(recipe: Recipe, origin: Origin) -> dict[str, Any] | None:
             f"The starting adapter was trained with {same}, and another quantization would change its base. "
             f"Use {same}, or method=lora or full."
         )
-    return earlier or wanted
+    return earlier or (wanted and {**wanted, "precision": precision})

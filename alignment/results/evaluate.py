@@ -4,14 +4,15 @@ It runs in one process, in batches of its own, so its figures do not depend on h
 run was spread over devices.
 """
 
-import gc
 import itertools
 import textwrap
 from typing import Any
 
 import numpy as np
+import torch
 
 from alignment.inputs import stored_inputs
+from alignment.models.loading import DTYPES, release_memory
 from alignment.models.scoring import Answer
 from alignment.planning.plan import Plan
 from alignment.recipe.origin import resolve_origin
@@ -29,6 +30,24 @@ BATCH_TOKENS = 2048
 
 def evaluate(run: Run, recipe: Recipe, plan: Plan) -> dict[str, Any]:
     """Writes eval.json and returns its content."""
+    try:
+        result = _measure(run, recipe, plan) if _fits_one_node(recipe, plan) else None
+    except torch.OutOfMemoryError:
+        result = None
+    result = result or {"stage": recipe.stage, "rows": 0, "skipped": "the model does not fit on one node's cards"}
+    write_json(run.eval_file, result)
+    return result
+
+
+def _fits_one_node(recipe: Recipe, plan: Plan) -> bool:
+    """Training may have kept weights in host RAM or on other nodes. Scoring does neither."""
+    if plan.device == "cpu" or recipe.model.shape is None:
+        return True
+    size = {"qlora": 0.7, "int8": 1.1}.get(recipe.method) or DTYPES[plan.precision].itemsize
+    return recipe.model.shape.parameters * size / 2**30 < 0.85 * plan.capacity_gib * plan.devices
+
+
+def _measure(run: Run, recipe: Recipe, plan: Plan) -> dict[str, Any]:
     inputs = stored_inputs(run)
     held = inputs.data.eval
     chosen = np.random.RandomState(recipe.train.seed).permutation(len(held))[: recipe.eval.rows]
@@ -41,12 +60,12 @@ def evaluate(run: Run, recipe: Recipe, plan: Plan) -> dict[str, Any]:
         scores = np.array([score for batch in _batches(answers) for score in after.score(batch)])
         replies = [after.reply(prompt) for prompt in prompts]
         del after
-        gc.collect()
+        release_memory()
         if recipe.stage == "reward":
             result |= _pair_figures(scores)
         else:
             before = Policy(recipe, plan, inputs.origin, inputs.chat)
-            quantization = base_quantization(recipe, inputs.origin)
+            quantization = base_quantization(recipe, inputs.origin, plan.precision)
             folder = reference_folder(run.record()["weights"], quantization, len(inputs.chat.tokenizer), plan)
             with ranks.alone():
                 known = reference_log_probs(lambda: _batches(answers), before.score, folder)
@@ -55,7 +74,6 @@ def evaluate(run: Run, recipe: Recipe, plan: Plan) -> dict[str, Any]:
                 {"prompt": before.question(prompt), "before": before.reply(prompt), "after": reply}
                 for prompt, reply in zip(prompts, replies, strict=True)
             ]
-    write_json(run.eval_file, result)
     return result
 
 
@@ -108,6 +126,8 @@ def _figures(
 
 
 def evaluation_text(result: dict[str, Any]) -> str:
+    if "skipped" in result:
+        return f"There is no evaluation: {result['skipped']}."
     if not result["rows"]:
         return "No rows were held out, so there is no evaluation. data.eval_fraction holds some out."
     lines = []

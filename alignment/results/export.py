@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from safetensors import SafetensorError
 
 from alignment.errors import RunFailed, UserError
 from alignment.files import building
 from alignment.inputs import Inputs, stored_inputs
 from alignment.models.loading import DTYPES, load_start
+from alignment.planning.host import ram_gib
 from alignment.planning.plan import Plan
 from alignment.recipe.origin import CHAIN_FILE, Origin, resolve_origin
 from alignment.results import reload
@@ -34,13 +34,14 @@ def export(run: Run, destination: Path, dtype: str = "fp32", tolerance: float | 
     recipe = run.recipe()
     origin = resolve_origin(str(run.folder))
     destination = destination.expanduser().resolve()
-    _check_destination(
-        destination, run, recipe.model.shape.parameters * DTYPES[dtype].itemsize if recipe.model.shape else 0
-    )
+    parameters = recipe.model.shape.parameters if recipe.model.shape else 0
+    _check_destination(destination, run, parameters * DTYPES[dtype].itemsize)
+    if (needed := parameters * 4 / 2**30) > ram_gib():
+        raise UserError(f"An export needs {needed:.0f} GiB of RAM, for the model in fp32. Run it on a larger machine.")
     inputs = stored_inputs(run)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     plan = Plan.from_dict(json.loads(run.plan_file.read_text()))
-    plan = dataclasses.replace(plan, device=device, sharding="none", attention="sdpa", precision="fp32")
+    # Cards that trained an adapter seldom hold its base in fp32.
+    plan = dataclasses.replace(plan, device="cpu", sharding="none", attention="sdpa", precision="fp32")
     rows, reward = _probe_rows(inputs), recipe.stage == "reward"
 
     expected = reload.outputs(load_start(recipe, plan, origin, inputs.chat, training=False).model.eval(), rows, reward)
@@ -48,7 +49,7 @@ def export(run: Run, destination: Path, dtype: str = "fp32", tolerance: float | 
     merging = dataclasses.replace(recipe, method="full")
     model = load_start(merging, plan, origin, inputs.chat, training=False).model.to(DTYPES[dtype])
     eager = {"attn_implementation": "eager"} if getattr(model.config, "attn_logit_softcapping", None) else {}
-    options = {"dtype": "float32", "device_map": "auto", "trust_remote_code": recipe.model.trust_remote_code, **eager}
+    options = {"dtype": "float32", "trust_remote_code": recipe.model.trust_remote_code, **eager}
     try:
         with building(destination) as folder:
             model.save_pretrained(folder, max_shard_size="5GB")
@@ -56,7 +57,6 @@ def export(run: Run, destination: Path, dtype: str = "fp32", tolerance: float | 
             (folder / CHAIN_FILE).write_text(json.dumps({"quantization": None, "runs": public_chain(run)}, indent=2))
             del model
             gc.collect()
-            torch.cuda.empty_cache()
             found = _reloaded(folder, {"rows": rows, "reward": reward, "options": options})
             if found["missing"] or found["template"] != inputs.chat.tokenizer.chat_template:
                 lost = found["missing"][0] if found["missing"] else "its chat template"

@@ -59,6 +59,8 @@ def _deepspeed(plan: Plan) -> dict[str, Any]:
         "zero_allow_untested_optimizer": True,
         # Otherwise offload silently replaces any optimizer with DeepSpeed's own Adam.
         "zero_force_ds_cpu_optimizer": False,
+        # Summed in half precision, a step's gradient would depend on how many passes it took.
+        "data_types": {"grad_accum_dtype": "fp32"},
         "bf16": {"enabled": "auto"},
         "fp16": {"enabled": "auto"},
         "train_batch_size": "auto",

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from alignment.errors import RunFailed
 from alignment.planning.plan import Plan
-from alignment.training import ranks
+from alignment.training import ranks, trl_private
 
 
 def start(plan: Plan, make_config: Callable[[], Any]) -> Any:
@@ -18,6 +18,7 @@ def start(plan: Plan, make_config: Callable[[], Any]) -> Any:
     # The launcher's DeepSpeed settings only select it. The plan's are complete, and accelerate refuses to see both.
     os.environ.pop("ACCELERATE_CONFIG_DS_FIELDS", None)
     args = make_config()
+    trl_private.use_one_card(args)
     if plan.device == "cpu" and plan.sharding in ("zero2", "zero3"):
         import deepspeed
 

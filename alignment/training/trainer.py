@@ -103,14 +103,18 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
         if not rows:
             return self.trial_batch([self.filler])
         counts = self.total_counts(rows)
-        batch = self.data_collator([self.example(row) for row in rows])
+        batch = self._batch(rows)
         # Ranks' gradients are averaged, not summed.
         return {**batch, "counts": dict(counts), "weight": counts[self.loss_unit] / step_total * ranks.world_size()}
 
     def trial_batch(self, rows: list[Row]) -> dict[str, Any]:
         """A pass that does all its work and adds nothing to the gradient."""
-        batch = self.data_collator([self.example({**row, "weightless": True}) for row in rows])
-        return {**batch, "counts": {}, "weight": 0.0}
+        return {**self._batch([{**row, "weightless": True} for row in rows]), "counts": {}, "weight": 0.0}
+
+    def _batch(self, rows: list[Row]) -> dict[str, Any]:
+        batch = self.data_collator([self.example(row) for row in rows])
+        # Under DeepSpeed, Trainer rounds every float tensor of a batch to half precision. It leaves lists alone.
+        return {name: value.tolist() if name.startswith("ref_") else value for name, value in batch.items()}
 
     def step_batches(self, step: int) -> list[dict[str, Any]]:
         """This rank's passes of one step: always `accumulation` of them, so that all ranks stay in time."""
@@ -136,7 +140,10 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
         return [next(epoch_iterator) for _ in range(num_batches)], None
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
-        inputs = dict(inputs)
+        inputs = {
+            name: torch.tensor(value, device=self.args.device) if name.startswith("ref_") else value
+            for name, value in inputs.items()
+        }
         weight, counts = inputs.pop("weight"), inputs.pop("counts")
         with trl_private.pass_metrics(self) as metrics:
             loss = super().compute_loss(model, inputs)

@@ -55,6 +55,11 @@ def keep_token_tables_together(model: Any) -> None:
     model.get_input_embeddings = model.get_output_embeddings = lambda: None
 
 
+def use_one_card(args: Any) -> None:
+    """A lone process that sees several cards would get nn.DataParallel, which TRL refuses."""
+    args._n_gpu = min(args.n_gpu, 1)
+
+
 def read_reference_from_batches(trainer: Any) -> None:
     trainer.precompute_ref_logps = True
 

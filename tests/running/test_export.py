@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 
 from alignment import cli
@@ -56,3 +57,16 @@ def test_an_export_never_overwrites_and_needs_a_model(lab):
     shutil.rmtree(run.model)
     with pytest.raises(UserError, match="no model yet"):
         export(run, lab.folder / "out")
+
+
+def test_a_base_quantized_in_bf16_is_exported_with_that_rounding(lab):
+    from bitsandbytes.functional import dequantize_4bit
+
+    run = lab.opened("sft", "method=qlora", "hw.precision=bf16", "lora.targets=[q_proj]")
+    trained = lab.built("sft", "method=qlora", "hw.precision=bf16", "lora.targets=[q_proj]").start.model
+    work(run)
+    export(run, lab.folder / "out")
+    weight = trained.model.layers[0].mlp.up_proj.weight
+    weight.quant_state.dtype = torch.float32
+    exported = AutoModelForCausalLM.from_pretrained(lab.folder / "out").model.layers[0].mlp.up_proj.weight
+    assert torch.equal(exported, dequantize_4bit(weight.data, weight.quant_state))

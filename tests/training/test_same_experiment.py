@@ -56,13 +56,17 @@ def test_packed_rows_take_the_same_steps_on_either_path(lab):
     assert_same(alone(lab, "sft", *packed, "hw.micro_batch=2", "hw.share_prefixes=false"), baseline)
 
 
-def compare_launched(lab, hardware, cases):
+def launched(lab, hardware, cases):
     runs = [opened(lab, stage, *case, *hardware) for stage, *case in cases]
     (runs[0].folder / "runs.txt").write_text("\n".join(str(run.folder) for run in runs))
     plan, hw = plan_of(runs[0]), runs[0].recipe().hw
     command = [word.replace(launch.WORKER, "tests.recording_worker") for word in launch.command(runs[0], plan, hw)]
     subprocess.run(command, env=launch.environment(plan, hw), cwd=ROOT, check=True, timeout=900)
-    for run, (stage, *case) in zip(runs, cases, strict=True):
+    return runs
+
+
+def compare_launched(lab, hardware, cases):
+    for run, (stage, *case) in zip(launched(lab, hardware, cases), cases, strict=True):
         assert_same(run, alone(lab, stage, *case, "hw.micro_batch=4"))
         assert all(value.isfinite().all() for value in load_plainly(run).state_dict().values())
 
@@ -100,3 +104,14 @@ def test_every_strategy(lab, tiny, hardware):
     cases += [("dpo", f"method={method}", f"model.path={earlier.folder}") for method in ("full", "lora")]
     sized = [(*case, f"hw.micro_batch={(1, 2, 4)[number % 3]}") for number, case in enumerate(cases)]
     compare_launched(lab, f"hw.sharding={hardware}".split(), sized)
+
+
+@pytest.mark.slow
+@needs_deepspeed
+@pytest.mark.parametrize("sharding", ["zero2", "zero3"])
+def test_deepspeed_in_bf16_keeps_the_reference_and_a_tiny_update(lab, sharding):
+    hardware = ("hw.devices=2", f"hw.sharding={sharding}", "hw.precision=bf16", "hw.micro_batch=1", "train.lr=5e-7")
+    for run in launched(lab, hardware, [("dpo", "method=full"), ("kto", "method=lora")]):
+        # Rounded to bf16, a reference of about -60 would be off by up to 0.25, and these rewards by a tenth of that.
+        assert abs(run.metrics()[0]["rewards/chosen"]) < 1e-3
+        assert any(not torch.equal(value, value.bfloat16().float()) for value in weights_of(run).values())

@@ -202,3 +202,9 @@ def test_a_router_loss_takes_the_plain_path_and_says_so(tmp_path, tiny, pairs, c
     run = Lab(tmp_path, tiny("mixtral"), pairs).train("dpo", "method=full", "data.eval_fraction=0.2")
     assert "plain padded path: mixtral has a router loss" in capsys.readouterr().out
     assert "aux_loss" in run.metrics()[0]
+
+
+def test_rounding_an_earlier_full_run_is_a_deviation(lab):
+    start = (f"model.path={lab.train('sft', 'method=full').folder}", "hw.precision=bf16")
+    assert "rounded to bf16" in lab.opened("dpo", *start).record()["deviations"][0]
+    assert not lab.opened("dpo", *start, "method=full").record()["deviations"]

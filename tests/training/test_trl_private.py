@@ -22,6 +22,7 @@ WITH_REFERENCE = (trl.DPOTrainer, trl.KTOTrainer)
         (WITH_REFERENCE, "if self.precompute_ref_logps:"),
         ((trl.KTOTrainer,), "if self.calculate_KL:"),
         ((trl.trainer.utils.add_fused_lm_head,), "lm_head.bias"),
+        ((trl.DPOConfig.n_gpu.fget,), "return self._n_gpu"),
         ((layer.TrainableTokensLayer,), "if check_deepspeed_zero3_enabled():"),
         ((fsdp_utils.fsdp2_prepare_model,), 'getattr(model, "get_input_embeddings"'),
     ],

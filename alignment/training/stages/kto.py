@@ -83,7 +83,7 @@ class Kto(StepTrainer, KTOTrainer):
             ]
             ratios = [ratio for own in ranks.gather(ratios) for ratio in own]
             self.kl = max(sum(ratios) / len(ratios), 0.0)
-        return [{**batch, "ref_logps": batch["ref_logps"] + self.kl} for batch in batches], None
+        return [{**batch, "ref_logps": [value + self.kl for value in batch["ref_logps"]]} for batch in batches], None
 
     def step_metrics(self) -> dict[str, float]:
         metrics = super().step_metrics() | {"kl": self.kl}
