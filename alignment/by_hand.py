@@ -31,6 +31,7 @@ def launcher_overrides() -> list[str]:
 
 def train(request: Request) -> int:
     import torch.distributed as dist
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
     from alignment.worker import work
 
@@ -57,4 +58,7 @@ def train(request: Request) -> int:
         if needs_training:
             with signals.stopping_through(run.stop_file):
                 work(run)
+        # The evaluation loads whole models, in this process alone.
+        unset_hf_deepspeed_config()
+        os.environ.pop("ACCELERATE_USE_FSDP", None)
         return jobs.finish(run, recipe, plan)

@@ -46,7 +46,8 @@ def moments(step: Step) -> list[Estimate]:
         "backward pass, embeddings": _at_embeddings(step),
         "optimizer step": _at_update(step),
     }
-    return [
+    loading = Estimate("loading", dict.fromkeys(TERMS, 0.0) | {"weights": step.base_bytes}, offloaded)
+    return [loading] * step.loads_whole + [
         Estimate(moment, {name: resident.get(name, 0) + terms.get(name, 0) for name in TERMS}, offloaded)
         for moment, terms in passing.items()
     ]

@@ -143,8 +143,8 @@ def _deviations(recipe: Recipe, machine: Machine, choice: Choice) -> list[str]:
         and start.has_trained_base(recipe)
     ):
         deviations.append(
-            f"start: the earlier run's fp32 weights are rounded to {precision} as they load, which loses part of a small "
-            "update; method=full without ZeRO keeps them"
+            f"start: the earlier run's fp32 weights are rounded to {precision} as they load, which loses part of a "
+            "small update; method=full without ZeRO keeps them"
         )
     across = [name for name in recipe.loss_types if name in _LOSSES_ACROSS_ROWS]
     if recipe.stage == "dpo" and across and choice.micro_batch < recipe.train.global_batch:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from alignment.errors import UserError
 from alignment.planning import hardware, host, start
 from alignment.planning.hardware import Machine
-from alignment.planning.step import QUANTIZED_BYTES
 from alignment.recipe.schema import Recipe
 
 SHARED_PREFIX_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "opt", "gpt2")
@@ -98,13 +97,6 @@ def strategy_obstacle(strategy: Strategy, recipe: Recipe, machine: Machine) -> s
         return f"it uses one device, and there are {machine.world_size}"
     if strategy.sharding in ("zero3", "fsdp") and recipe.method == "int8":
         return "8-bit weights cannot be sharded, as those of method=qlora can"
-    if strategy.sharding in ("zero3", "fsdp") and recipe.method == "qlora" and not machine.is_cpu:
-        assert recipe.model.shape is not None
-        whole = (
-            recipe.model.shape.parameters * QUANTIZED_BYTES["4bit_double" if recipe.quant.double else "4bit"] / host.GIB
-        )
-        if whole > machine.budget_gib("none"):
-            return f"each card quantizes all the weights, {whole:.0f} GiB, before they are split"
     if strategy.sharding in ("zero3", "fsdp") and start.dequantizes(recipe):
         return "it cannot dequantize the earlier run's base while loading; start from that run's `alignment export`"
     if strategy.sharding.startswith("zero") and not host.is_installed("deepspeed"):

@@ -68,6 +68,7 @@ class Step:
     sharding: str = "none"
     world_size: int = 1
     offload: bool = False
+    loads_whole: bool = False  # Whether each card holds all the weights for a moment, before they are split.
     sums_in_fp32: bool = False  # Whether DeepSpeed adds up the passes of a step in fp32.
     bucket: float = 0  # Elements in DeepSpeed's gradient bucket.
 

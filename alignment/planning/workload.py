@@ -77,6 +77,7 @@ def build_step(recipe: Recipe, machine: Machine, choice: Choice) -> Step:
         compute=compute,
         weight=compute if recipe.uses_adapter or deepspeed else 4,
         quantization=quantization,
+        loads_whole=quantization is not None,
         sums_in_fp32=True,
         rank=recipe.lora.r if recipe.uses_adapter else 0,
         targets=_targets(recipe),

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -275,7 +276,11 @@ def test_the_accelerate_configs_work_by_hand(lab, sharding):
         f"accelerate_configs/{sharding}.yaml",
     ]
     command += ["--num_processes", "2", "--main_process_port", str(launch._free_port()), "scripts/dpo.py"]
-    variables = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    variables = {
+        **os.environ,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    }
     subprocess.run([*command, *lab.overrides(*settings, name="run")], cwd=ROOT, env=variables, check=True, timeout=300)
     run, alone = Run(lab.folder / "run"), lab.train("dpo", *settings)
     assert json.loads(run.plan_file.read_text())["sharding"] == sharding
