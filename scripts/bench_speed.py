@@ -28,7 +28,6 @@ from alignment.runs import Run
 
 ROOT = Path(__file__).resolve().parents[1]
 COLUMNS = ("ours", "tuned", "level", "defaults")
-TRL_DEFAULT_MICRO_BATCH = 8
 SETTINGS = [
     "model.path=HuggingFaceTB/SmolLM2-135M-Instruct", "method=lora", "hw.devices=1", "hw.checkpointing=false",
     "train.global_batch=8", "train.max_length=1024", "train.warmup_ratio=0", "train.lr=1e-4", "data.eval_fraction=0",
@@ -166,6 +165,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--columns", default=",".join(COLUMNS))
     parser.add_argument("--tuned-micro-batch", type=int, help="default: TRL's least on a CPU, the plan's on a GPU")
+    parser.add_argument("--defaults-micro-batch", type=int, default=8, help="for when TRL's own 8 does not fit")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     args = parser.parse_intermixed_args()
     quiet_libraries()
@@ -179,7 +179,7 @@ def main() -> None:
         for repeat in range(args.repeats):
             for column, runs in results.items():
                 if None not in runs:
-                    runs.append(measure(run, column, TRL_DEFAULT_MICRO_BATCH if column == "defaults" else best))
+                    runs.append(measure(run, column, args.defaults_micro_batch if column == "defaults" else best))
                     outcome = f"{runs[-1]['seconds']:.1f} s" if runs[-1] else "out of memory"
                     print(f"{column}, run {repeat + 1}: {outcome}", flush=True)
         peak = matmul_peak(plan)
