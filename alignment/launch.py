@@ -89,7 +89,8 @@ def _launch_ranks(run: Run, plan: Plan, hw: Hardware) -> None:
             status = launcher.wait()
         finally:
             launcher.kill()
-    if status == 0:
+    # gloo sometimes aborts a rank as its interpreter shuts down. A model/ that exists is whole and has been checked.
+    if status == 0 or run.model.is_dir():
         log.unlink()
     elif run.failure_file.exists():
         failure = json.loads(run.failure_file.read_text())

@@ -3,6 +3,7 @@
 With Adam's first beta at 0, its first moment is the step's gradient. That can be read under every strategy.
 """
 
+import os
 import sys
 from pathlib import Path
 
@@ -47,4 +48,4 @@ def record(run):
 if __name__ == "__main__":
     for folder in (Path(sys.argv[1]) / "runs.txt").read_text().splitlines():
         record(Run(folder))
-    torch.distributed.destroy_process_group()
+    os._exit(0)  # gloo sometimes aborts a rank as its interpreter shuts down.
