@@ -1,9 +1,9 @@
 # make dpo MODEL=zephyr HW=a100_40g [GPUS=4] [METHOD=qlora] [DATA=name-or-path] [OUT=folder] [ARGS="train.lr=1e-6"]
-# make sft | reward | kto ...    make plan | data | show STAGE=dpo ...    make install | test | lint | doctor
+# make sft | reward | kto | rloo | grpo | pipeline ...    make plan | data | show STAGE=dpo ...    make install | test | lint | doctor
 PYTHON ?= python3
 VENV ?= .venv
 STAGE ?= dpo
-STAGES := sft reward dpo kto
+STAGES := sft reward dpo kto rloo grpo
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
@@ -15,15 +15,16 @@ key = $(if $(call given,$(2)),$(call quote,$(1)=$(call given,$(2))))
 is_path = $(or $(findstring /,$(1)),$(findstring .,$(1)),$(shell test -d $(call quote,$(1)) && echo yes))
 choice_or_path = $(if $(call given,$(2)),$(call key,$(1)$(if $(call is_path,$(call given,$(2))),.path),$(2)))
 OVERRIDES = $(call choice_or_path,model,MODEL) $(call choice_or_path,data,DATA) $(call key,hw,HW) \
-	$(call key,hw.devices,GPUS) $(call key,method,METHOD) $(call key,output_dir,OUT) $(call given,ARGS)
-unexport MODEL DATA HW GPUS METHOD OUT ARGS
+	$(call key,hw.devices,GPUS) $(call key,method,METHOD) $(call key,published,PUBLISHED) $(call key,output_dir,OUT) \
+	$(call given,ARGS)
+unexport MODEL DATA HW GPUS METHOD PUBLISHED OUT ARGS
 
-.PHONY: help $(STAGES) plan data show list doctor install install-flash-attn test test-slow test-gpu lint docs
+.PHONY: help $(STAGES) pipeline plan data show list doctor install install-flash-attn test test-slow test-gpu lint docs
 
 help:
 	@sed -n '1,2s/^# //p' Makefile
 
-$(STAGES): $(INSTALLED)
+$(STAGES) pipeline: $(INSTALLED)
 	@$(BIN)/alignment $@ $(OVERRIDES)
 
 plan data show: $(INSTALLED)

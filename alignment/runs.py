@@ -27,6 +27,7 @@ class Run:
         self.plan_file = folder / "plan.json"
         self.metrics_file = folder / "metrics.jsonl"
         self.eval_file = folder / "eval.json"
+        self.report_file = folder / "report.html"
         self.stop_file = folder / ".stop"  # Asks the workers to save at the next step and leave.
         self.failure_file = folder / ".failure"  # How a worker tells the front end what went wrong.
         self.checkpoints = folder / "checkpoints"

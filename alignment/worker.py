@@ -34,7 +34,7 @@ from alignment.training.trainer import StepTrainer
 
 def work(run: Run, callbacks: tuple[TrainerCallback, ...] = ()) -> None:
     """Train to the end and write model/, or save and leave if the run's stop file appears."""
-    recipe, plan = run.recipe(), Plan.from_dict(json.loads(run.plan_file.read_text()))
+    recipe, plan = run.recipe(), Plan.of(run)
     tune_process(plan.device)
     inputs = stored_inputs(run)
     progress = Progress(run, recipe.train.log_steps)

@@ -1,8 +1,11 @@
 """The plan: how one recipe is carried out on one set of devices. It is stored in the run directory as plan.json."""
 
 import dataclasses
+import json
 from dataclasses import dataclass, field
 from typing import Any
+
+from alignment.runs import Run
 
 
 @dataclass
@@ -41,6 +44,7 @@ class Plan:
     reasons: dict[str, str] = field(default_factory=dict)  # Why each other method and strategy lost.
     notes: list[str] = field(default_factory=list)  # Worth knowing, and no change to the experiment.
     refusal: str = ""  # Why nothing fits, and the nearest things that do.
+    measured_peak_gib: float | None = None  # Filled in when training ends.
 
     @property
     def world_size(self) -> int:
@@ -51,6 +55,10 @@ class Plan:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Plan":
-        """Keys that are not part of a plan are ignored, so that a run may store its measurements beside them."""
+        """Keys that are not part of a plan are ignored."""
         names = {each.name for each in dataclasses.fields(cls)}
         return cls(**{key: value for key, value in values.items() if key in names})
+
+    @classmethod
+    def of(cls, run: Run) -> "Plan":
+        return cls.from_dict(json.loads(run.plan_file.read_text()))

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from alignment.errors import UserError
-from alignment.planning import costs, hardware, refusal, settings, start
+from alignment.planning import costs, hardware, online, refusal, settings, start
 from alignment.planning.hardware import Machine
 from alignment.planning.host import GIB
 from alignment.planning.plan import Plan
@@ -12,6 +12,7 @@ from alignment.planning.rows import approximate_rows
 from alignment.planning.search import Outcome, Trial, checkpointing_options, search, weigh
 from alignment.planning.settings import Strategy
 from alignment.planning.workload import Choice, accumulation
+from alignment.recipe import published
 from alignment.recipe.identity import experiment_id
 from alignment.recipe.schema import Recipe
 
@@ -132,7 +133,7 @@ def _plan(recipe: Recipe, machine: Machine, trial: Trial, steps: int | None) -> 
 
 
 def _deviations(recipe: Recipe, machine: Machine, choice: Choice) -> list[str]:
-    deviations = []
+    deviations = published.deviations(recipe) + (online.deviations(recipe, machine) if recipe.is_online else [])
     if settings.precision(recipe, machine) == "fp16":
         cause = "as hw.precision asks" if machine.reaches(hardware.BF16_CAPABILITY) else f"which {machine.card} lacks"
         deviations.append(f"precision: fp16 with a loss scaler in place of bf16, {cause}")
@@ -157,7 +158,7 @@ def _deviations(recipe: Recipe, machine: Machine, choice: Choice) -> list[str]:
 
 def _notes(recipe: Recipe, machine: Machine) -> list[str]:
     assert recipe.model.shape is not None
-    notes = []
+    notes = online.notes(recipe, machine) if recipe.is_online else []
     if recipe.hw.share_prefixes and not settings.shares_prefixes(recipe):
         notes.append(
             f"The {recipe.model.shape.family} architecture takes the plain padded path. "

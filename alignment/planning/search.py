@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from alignment.planning import costs, settings
+from alignment.planning import costs, online, settings
 from alignment.planning.hardware import Machine
 from alignment.planning.host import GIB
 from alignment.planning.memory import Estimate, estimate
@@ -43,6 +43,8 @@ class Outcome:
 def weigh(recipe: Recipe, machine: Machine, choice: Choice) -> Trial:
     step = build_step(recipe, machine, choice)
     memory = estimate(step)
+    if recipe.is_online:
+        memory = online.estimate(recipe, machine, step, memory)
     peak, ram = memory.peak / GIB, costs.host_ram_gib(step, memory, machine)
     shortfall = None
     budget = machine.budget_gib(choice.strategy.sharding)

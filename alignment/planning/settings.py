@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from alignment.errors import UserError
-from alignment.planning import hardware, host, start
+from alignment.planning import hardware, host, online, start
 from alignment.planning.hardware import Machine
 from alignment.recipe.schema import Recipe
 
@@ -101,7 +101,7 @@ def strategy_obstacle(strategy: Strategy, recipe: Recipe, machine: Machine) -> s
         return "it cannot dequantize the earlier run's base while loading; start from that run's `alignment export`"
     if strategy.sharding.startswith("zero") and not host.is_installed("deepspeed"):
         return _DEEPSPEED_CURE
-    return None
+    return online.obstacle(recipe, machine, strategy.sharding) if recipe.is_online else None
 
 
 def strategies(recipe: Recipe, machine: Machine) -> tuple[list[Strategy], dict[str, str]]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from alignment.planning import settings, start
+from alignment.planning import online, settings, start
 from alignment.planning.activations import CPU_HEAD_BLOCK
 from alignment.planning.hardware import Machine
 from alignment.planning.settings import Strategy
@@ -31,6 +31,8 @@ class Choice:
 
 
 def sequences_per_row(recipe: Recipe) -> int:
+    if recipe.is_online:
+        return online.sequences_per_row(recipe)
     return 2 if recipe.stage in ("dpo", "reward") else 1
 
 

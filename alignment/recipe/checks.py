@@ -7,15 +7,18 @@ from typing import Any
 from alignment.errors import UserError, suggest
 from alignment.recipe import trl_names
 from alignment.recipe.data_schema import check_data
+from alignment.recipe.eval_schema import check_eval
 from alignment.recipe.hardware_schema import check_hardware
+from alignment.recipe.method_schema import check_method
+from alignment.recipe.online_schema import check_online
 from alignment.recipe.schema import METHODS, Recipe, listed
 
 _POSITIVE = (
     "train.global_batch train.lr train.epochs train.max_steps train.max_length train.max_prompt_length "
     "train.adam_epsilon train.log_steps train.save_steps train.save_minutes train.keep_checkpoints lora.r lora.alpha "
-    "loss.beta loss.desirable_weight loss.undesirable_weight eval.rows eval.max_new_tokens"
+    "loss.beta loss.desirable_weight loss.undesirable_weight"
 )
-_NOT_NEGATIVE = "train.warmup_steps train.weight_decay train.max_grad_norm train.seed eval.samples"
+_NOT_NEGATIVE = "train.warmup_steps train.weight_decay train.max_grad_norm train.seed"
 _FRACTIONS = {"train.warmup_ratio": 1.0, "lora.dropout": 1.0, "loss.label_smoothing": 0.5}
 _SMOOTHED_LOSSES = {"exo_pair", "robust", "aot", "aot_unpaired", "udpo"}
 
@@ -27,6 +30,9 @@ def check_recipe(recipe: Recipe) -> None:
     _check_trl_fields(recipe)
     check_data(recipe.data)
     check_hardware(recipe.hw)
+    check_eval(recipe.eval)
+    check_method(recipe)
+    check_online(recipe)
     if recipe.train.packing and recipe.stage != "sft":
         raise UserError(f"train.packing is for sft; {recipe.stage} computes no padding anyway. Remove it.")
     if recipe.lora.targets == []:

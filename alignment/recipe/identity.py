@@ -10,7 +10,7 @@ from alignment.recipe.schema import Recipe
 # These say where and how a run is carried out or watched. They never change the weights that it ends with.
 _INCIDENTAL = (
     "hw", "hub", "eval", "report_to", "output_dir", "size", "model.name", "model.shape", "model.trust_remote_code",
-    "train.log_steps", "train.save_steps", "train.save_minutes", "train.keep_checkpoints",
+    "train.log_steps", "train.save_steps", "train.save_minutes", "train.keep_checkpoints", "published",
 )  # fmt: skip
 
 
@@ -32,6 +32,9 @@ def experiment(recipe: Recipe) -> dict[str, Any]:
         ignored.append("lora")
     if recipe.method != "qlora":
         ignored.append("quant")
+    if not recipe.is_online:
+        ignored.append("online")
+    ignored += [name for name in ("freeze", "galore", "mezo") if name != recipe.method]
     return {
         key: float(value) if type(value) is int else value
         for key, value in flatten(dataclasses.asdict(recipe)).items()

@@ -4,11 +4,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from alignment.recipe.data_schema import Data
+from alignment.recipe.eval_schema import Eval
 from alignment.recipe.hardware_schema import Hardware
+from alignment.recipe.method_schema import Freeze, Galore, Mezo
+from alignment.recipe.online_schema import Online
 from alignment.recipe.shape import Shape
 
-STAGES = ("sft", "reward", "dpo", "kto")
-METHODS = ("full", "lora", "qlora", "int8")
+ONLINE_STAGES = ("rloo", "grpo")
+STAGES = ("sft", "reward", "dpo", "kto", *ONLINE_STAGES)
+METHODS = ("full", "lora", "qlora", "int8", "freeze", "galore", "mezo")
 ADAPTER_METHODS = ("lora", "qlora", "int8")
 
 
@@ -66,18 +70,10 @@ class Train:
 class Loss:
     type: Any = None  # One of the stage's TRL loss types; for DPO also a list of them.
     weights: list[float] | None = None  # DPO: one weight for each type in the list.
-    beta: float = 0.1  # DPO and KTO: higher stays closer to the starting model.
+    beta: float = 0.1  # DPO, KTO, RLOO and GRPO: higher stays closer to the starting model.
     label_smoothing: float = 0.0  # DPO: for the loss types that use it.
     desirable_weight: float | None = None  # KTO. Default: from the ratio of the classes.
     undesirable_weight: float | None = None  # KTO. Default: from the ratio of the classes.
-
-
-@dataclass
-class Eval:
-    enabled: bool = True  # Close the run with an evaluation on held-out prompts.
-    rows: int = 2000  # Held-out rows scored, at most.
-    samples: int = 3  # Held-out prompts answered before and after training.
-    max_new_tokens: int = 64  # Length limit of those replies.
 
 
 @dataclass
@@ -88,15 +84,20 @@ class Hub:
 
 @dataclass
 class Recipe:
-    stage: str = "dpo"  # sft, reward, dpo or kto.
+    stage: str = "dpo"  # sft, reward, dpo, kto, rloo or grpo.
     size: str = ""  # The chosen file in recipes/size.
-    method: str = "auto"  # full, lora, qlora or int8; `auto` takes the first of the first three that fits.
+    method: str = "auto"  # full, lora, qlora, int8, freeze, galore or mezo; `auto`: the first of the first 3 that fits.
+    published: str | None = None  # The published run that this reproduces: a file in recipes/published.
     model: Model = field(default_factory=Model)
     lora: Lora = field(default_factory=Lora)
     quant: Quant = field(default_factory=Quant)
+    freeze: Freeze = field(default_factory=Freeze)
+    galore: Galore = field(default_factory=Galore)
+    mezo: Mezo = field(default_factory=Mezo)
     data: Data = field(default_factory=Data)
     train: Train = field(default_factory=Train)
     loss: Loss = field(default_factory=Loss)
+    online: Online = field(default_factory=Online)
     eval: Eval = field(default_factory=Eval)
     hw: Hardware = field(default_factory=Hardware)
     hub: Hub = field(default_factory=Hub)
@@ -107,7 +108,11 @@ class Recipe:
 
     @property
     def uses_adapter(self) -> bool:
-        return self.method in ADAPTER_METHODS
+        return self.method in ADAPTER_METHODS or (self.method == "mezo" and self.mezo.lora)
+
+    @property
+    def is_online(self) -> bool:
+        return self.stage in ONLINE_STAGES
 
     @property
     def loss_types(self) -> list[str]:

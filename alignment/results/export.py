@@ -39,7 +39,7 @@ def export(run: Run, destination: Path, dtype: str = "fp32", tolerance: float | 
     if (needed := parameters * 4 / 2**30) > ram_gib():
         raise UserError(f"An export needs {needed:.0f} GiB of RAM, for the model in fp32. Run it on a larger machine.")
     inputs = stored_inputs(run)
-    plan = Plan.from_dict(json.loads(run.plan_file.read_text()))
+    plan = Plan.of(run)
     # Cards that trained an adapter seldom hold its base in fp32.
     plan = dataclasses.replace(plan, device="cpu", sharding="none", attention="sdpa", precision="fp32")
     rows, reward = _probe_rows(inputs), recipe.stage == "reward"

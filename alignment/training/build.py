@@ -22,11 +22,12 @@ from alignment.training.arguments import common_fields
 from alignment.training.batching import Schedule
 from alignment.training.stages.dpo import Dpo
 from alignment.training.stages.kto import Kto
+from alignment.training.stages.online import ONLINE_TRAINERS
 from alignment.training.stages.reward import Reward
 from alignment.training.stages.sft import Sft
 from alignment.training.trainer import StepTrainer
 
-TRAINERS: dict[str, type[StepTrainer]] = {"sft": Sft, "reward": Reward, "dpo": Dpo, "kto": Kto}
+TRAINERS: dict[str, type[StepTrainer]] = {"sft": Sft, "reward": Reward, "dpo": Dpo, "kto": Kto, **ONLINE_TRAINERS}
 
 
 @dataclass

@@ -16,7 +16,8 @@ from tests.support import ROOT, STAGES
 
 LAYERS = [
     "errors paths files hub console signals", "recipe", "runs checkpoints", "planning", "data", "models", "inputs",
-    "training", "results", "worker doctor opening", "launch", "jobs", "sweeps slurm by_hand", "cli", "__main__",
+    "judging", "training", "results", "worker doctor opening", "launch", "jobs", "sweeps slurm by_hand", "pipeline",
+    "commands", "cli", "__main__",
 ]  # fmt: skip
 
 

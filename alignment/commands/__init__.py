@@ -1,0 +1,1 @@
+"""The commands, by family. Each imports what it needs when it runs, so the light ones answer at once."""

@@ -1,0 +1,42 @@
+"""The arguments that several commands share."""
+
+import argparse
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from alignment.recipe.compose import Request
+
+Handler = Callable[[argparse.Namespace], int | None]
+Parser = argparse.ArgumentParser
+
+
+class Commands:
+    def __init__(self, subparsers: Any) -> None:
+        self._subparsers = subparsers
+
+    def add(self, name: str, run: Handler, text: str) -> Parser:
+        sub = self._subparsers.add_parser(name, help=text, description=text, allow_abbrev=False)
+        sub.set_defaults(run=run)
+        return sub
+
+
+def add_config_dirs(sub: Parser) -> None:
+    sub.add_argument("--config-dir", "-cd", action="append", default=[], metavar="DIR", help="your own groups")
+
+
+def add_recipe(sub: Parser) -> None:
+    """What `request_of` reads, but for the stage."""
+    add_config_dirs(sub)
+    sub.add_argument("overrides", nargs="*", metavar="key=value", help="such as model=zephyr train.lr=1e-6")
+    sub.add_argument("--recipe", "--config-name", "-cn", metavar="FILE", help="a YAML file of choices and keys")
+
+
+def add_json(sub: Parser) -> None:
+    sub.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def request_of(args: argparse.Namespace) -> "Request":
+    from alignment.recipe.compose import Request
+
+    return Request(args.stage, args.overrides, tuple(args.config_dir), args.recipe)

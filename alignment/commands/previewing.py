@@ -1,0 +1,73 @@
+"""The commands that say what would happen, and train nothing."""
+
+import argparse
+import contextlib
+import json
+import sys
+from pathlib import Path
+
+from alignment.commands.arguments import Commands, Handler, Parser, add_config_dirs, add_json, add_recipe, request_of
+from alignment.recipe.schema import STAGES
+
+
+def register(commands: Commands) -> None:
+    def composing(name: str, run: Handler, text: str) -> Parser:
+        sub = commands.add(name, run, text)
+        sub.add_argument("stage", metavar="STAGE", help=", ".join(STAGES))
+        add_recipe(sub)
+        return sub
+
+    add_json(composing("plan", _plan, "say what would run and whether it fits"))
+    add_json(sub := composing("data", _data, "show what would be trained on"))
+    sub.add_argument("--dump", type=Path, metavar="FILE", help="write the trainer's token ids as JSON Lines")
+    sub.add_argument("--samples", type=int, default=3, metavar="N", help="rows to show (default 3)")
+    composing("show", _show, "print the composed recipe")
+    add_config_dirs(commands.add("list", _list, "list every group's choices"))
+    commands.add("doctor", _doctor, "check cards, driver and packages")
+
+
+def _plan(args: argparse.Namespace) -> int:
+    from alignment.planning.display import plan_text
+    from alignment.planning.planner import choose
+
+    recipe, plan = choose(request_of(args).compose)
+    print(json.dumps(plan.to_dict()) if args.json else plan_text(recipe, plan))
+    return 0 if plan.fits else 2
+
+
+def _data(args: argparse.Namespace) -> None:
+    recipe = request_of(args).compose()
+    with contextlib.redirect_stdout(sys.stderr):
+        from alignment.data.report import dump, summary_text
+        from alignment.inputs import gather_inputs
+
+        inputs = gather_inputs(recipe)
+        if args.dump:
+            dump(inputs.data, args.dump)
+    print(json.dumps(inputs.data.summary) if args.json else summary_text(inputs.data, inputs.chat, args.samples))
+
+
+def _show(args: argparse.Namespace) -> None:
+    from alignment.planning.planner import choose
+    from alignment.recipe.typed import to_yaml
+
+    request = request_of(args)
+    recipe = request.compose()
+    # The rate and the adapter settings depend on the method that `auto` comes to.
+    print(to_yaml(choose(request.compose)[0] if recipe.method == "auto" else recipe), end="")
+
+
+def _list(args: argparse.Namespace) -> None:
+    from alignment.recipe.groups import GROUPS, Groups
+
+    groups = Groups(tuple(args.config_dir))
+    for group in GROUPS:
+        print(f"{group}: {' '.join(groups.choices(group))}")
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    from alignment.doctor import report
+
+    text, well = report()
+    print(text)
+    return 0 if well else 1

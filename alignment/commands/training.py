@@ -1,0 +1,35 @@
+"""The commands that train."""
+
+import argparse
+from pathlib import Path
+
+from alignment.commands.arguments import Commands, add_recipe, request_of
+from alignment.recipe.schema import STAGES
+
+_STAGE_HELP = {
+    "sft": "fine-tune on conversations",
+    "reward": "train a reward model on pairs",
+    "dpo": "align on pairs",
+    "kto": "align on answers marked good or bad",
+    "rloo": "raise a reward on sampled answers, each against the mean of the others",
+    "grpo": "raise a reward on sampled answers, each against its group",
+}
+
+
+def register(commands: Commands) -> None:
+    for stage in STAGES:
+        sub = commands.add(stage, _train, _STAGE_HELP[stage])
+        sub.set_defaults(stage=stage)
+        add_recipe(sub)
+        sub.add_argument("--multirun", "-m", action="store_true", help="run every combination of key=a,b values")
+        sub.add_argument("--slurm", type=Path, metavar="FILE", help="write a script for sbatch instead of training")
+
+
+def _train(args: argparse.Namespace) -> int:
+    from alignment import by_hand, jobs, slurm, sweeps
+
+    if args.slurm:
+        return slurm.write_script(request_of(args), args.slurm, args.multirun)
+    if by_hand.is_launched():
+        return by_hand.train(request_of(args))
+    return sweeps.sweep(request_of(args)) if args.multirun else jobs.train(request_of(args))

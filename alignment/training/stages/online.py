@@ -1,0 +1,5 @@
+"""RLOO and GRPO."""
+
+from alignment.training.trainer import StepTrainer
+
+ONLINE_TRAINERS: dict[str, type[StepTrainer]] = {}
