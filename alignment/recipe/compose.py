@@ -2,6 +2,7 @@
 
 From weakest to strongest: stage, size, method, data, model, hardware, the user's recipe file, the command line.
 A group's file may hold `stages: {STAGE or all: ...}`, and `full:` and `adapter:` blocks, which apply when they match.
+A `methods: {METHOD: ...}` block applies on top of every group's other values.
 """
 
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ from alignment.recipe import overrides
 from alignment.recipe.checks import check_recipe
 from alignment.recipe.groups import GROUPS, Groups
 from alignment.recipe.origin import resolve_origin
-from alignment.recipe.schema import ADAPTER_METHODS, STAGES, Recipe
+from alignment.recipe.schema import ADAPTER_METHODS, METHODS, STAGES, Recipe
 from alignment.recipe.shape import shape_from_config
 from alignment.recipe.typed import merged, nested, to_recipe
 
@@ -39,35 +40,42 @@ class Request:
             raise UserError(f"The recipe is for stage {chosen['stage']}. Run `alignment {chosen['stage']}` with it.")
         method = method or chosen.get("method", "auto")
 
+        # The size's defaults depend on the model, which may be known only by its path, and MeZO's on `mezo.lora`.
+        draft, model_size = self._layered(groups, chosen, user, method, None, method in ADAPTER_METHODS)
+        shape = draft.model.shape or shape_from_config(_origin_config(draft))
+        size = chosen.get("size") or (model_size if draft.model.shape else None) or _size_of(groups, shape.parameters)
+        recipe, _ = self._layered(groups, chosen, user, method, size, draft.uses_adapter)
+        recipe.model.shape = shape
+        if shape.max_positions and "max_length" not in merged(*user).get("train", {}):
+            recipe.train.max_length = min(recipe.train.max_length, shape.max_positions)
+        check_recipe(recipe)
+        return recipe
+
+    def _layered(
+        self, groups: Groups, chosen: dict[str, str], user: list[Layer], method: str, size: str | None, adapter: bool
+    ) -> tuple[Recipe, str | None]:
+        """The recipe, and the size that its model's file names."""
+
         def expand(layer: Layer) -> Layer:
-            return _expand(layer, self.stage, "adapter" if method in ADAPTER_METHODS else "full")
+            return _expand(layer, self.stage, method, "adapter" if adapter else "full")
 
         stage = expand(groups.load("stage", self.stage))
+        sized = expand(groups.load("size", size)) if size else {}
+        sized.pop("max_parameters", None)
         model = expand(_model_layer(groups, chosen.get("model"), _sets_path(user, "model")))
         model_size, model_data, stage_data = model.pop("size", None), _pop_choice(model), _pop_choice(stage)
         data = chosen.get("data") or (None if _sets_path(user, "data") else model_data or stage_data)
-        values = merged(
+        values = _settled(
+            stage,
+            sized,
             expand(groups.load("method", method)),
             expand(groups.load("data", data)) if data else {},
             model,
             _hardware_layer(groups, chosen.get("hw", "auto")),
         )
         for layer in user:
-            values = _apply(values, expand(layer))
-        values = merged(values, {"stage": self.stage, "method": method})
-
-        # The size's defaults depend on the model, and the model may be known only by its path.
-        recipe = to_recipe(merged(stage, values))
-        shape = recipe.model.shape or shape_from_config(_origin_config(recipe))
-        size = chosen.get("size") or (model_size if recipe.model.shape else None) or _size_of(groups, shape.parameters)
-        size_layer = expand(groups.load("size", size))
-        size_layer.pop("max_parameters", None)
-        recipe = to_recipe(merged(stage, size_layer, values, {"size": size}))
-        recipe.model.shape = shape
-        if shape.max_positions and "max_length" not in merged(*user).get("train", {}):
-            recipe.train.max_length = min(recipe.train.max_length, shape.max_positions)
-        check_recipe(recipe)
-        return recipe
+            values = _apply(values, _settled(expand(layer)))
+        return to_recipe(merged(values, {"stage": self.stage, "method": method, "size": size or ""})), model_size
 
     def adding(self, *more: str) -> "Request":
         return replace(self, overrides=[*self.overrides, *more])
@@ -108,15 +116,32 @@ def _split_choices(groups: Groups, layers: list[Layer]) -> tuple[dict[str, str],
     return chosen, values
 
 
-def _expand(layer: Layer, stage: str, tuning: str) -> Layer:
+def _expand(layer: Layer, stage: str, method: str, tuning: str) -> Layer:
+    """A layer with the blocks that match applied. What it says of this method stays apart, under `methods`."""
     layer = dict(layer)
-    stages = layer.pop("stages", None) or {}
-    for name in stages:
-        if name not in (*STAGES, "all"):
-            raise UserError(f"There is no stage '{name}' under `stages`. {suggest(str(name), [*STAGES, 'all'])}")
+    stages, methods = _blocks(layer, "stage", [*STAGES, "all"]), _blocks(layer, "method", list(METHODS))
     tunings = {name: layer.pop(name, None) for name in ("full", "adapter")}
+    if methods.get(method):
+        layer["methods"] = _settled(_expand(methods[method], stage, method, tuning))
     blocks = [stages.get("all"), stages.get(stage), tunings[tuning]]
-    return merged(layer, *(_expand(block, stage, tuning) for block in blocks if block))
+    return merged(layer, *(_expand(block, stage, method, tuning) for block in blocks if block))
+
+
+def _blocks(layer: Layer, kind: str, known: list[str]) -> Layer:
+    blocks = layer.pop(f"{kind}s", None) or {}
+    if not isinstance(blocks, dict) or not all(isinstance(block or {}, dict) for block in blocks.values()):
+        raise UserError(f"`{kind}s` holds a block of keys for each {kind}, as in {kind}s.{known[0]}.train.lr=1e-5.")
+    for name in blocks:
+        if name not in known:
+            raise UserError(f"There is no {kind} '{name}' under `{kind}s`. {suggest(str(name), known)}")
+    return blocks
+
+
+def _settled(*layers: Layer) -> Layer:
+    """A method's own values go on top, since the rates of sizes and models were not chosen with it in mind."""
+    values = merged(*layers)
+    own = values.pop("methods", {})
+    return merged(values, own)
 
 
 def _sets_path(layers: list[Layer], group: str) -> bool:
@@ -133,7 +158,7 @@ def _model_layer(groups: Groups, choice: str | None, has_path: bool) -> Layer:
     layer = groups.load("model", choice or DEFAULT_MODEL)
     model = layer.setdefault("model", {})
     model["name"] = choice or DEFAULT_MODEL
-    layer.update({key: model.pop(key) for key in ("size", "stages", "full", "adapter") if key in model})
+    layer.update({key: model.pop(key) for key in ("size", "stages", "methods", "full", "adapter") if key in model})
     return layer
 
 

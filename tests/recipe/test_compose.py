@@ -189,3 +189,17 @@ def test_model_shapes_are_the_published_ones():
     for name in set(MODELS.split()) - {"demo"}:
         model = compose("sft", f"model={name}").model
         assert model.shape.parameters == published[model.path]["parameters"]
+
+
+def test_a_methods_own_values_beat_the_sizes_and_the_models(tmp_path):
+    own = "methods: {mezo: {stages: {dpo: {full: {train: {lr: 1.0e-7}}, adapter: {train: {lr: 5.0e-5}}}}}}"
+    write(tmp_path, "method/mezo", f"# @package _global_\n{own}")
+    write(tmp_path, "model/mine", "defaults: [demo, _self_]\nmethods: {mezo: {train: {lr: 3.0e-7}}}")
+
+    def rate(stage, *overrides):
+        return compose(stage, "method=mezo", *overrides, config_dirs=(str(tmp_path),)).train.lr
+
+    assert [rate("dpo"), rate("dpo", "mezo.lora=true"), rate("dpo", "model=mine")] == [1e-7, 5e-5, 3e-7]
+    assert rate("dpo", "train.lr=1e-3") == 1e-3
+    assert rate("sft", "model=zephyr", "mezo.lora=true") == 2e-4
+    assert rate("dpo", "method=full") == 3e-5
