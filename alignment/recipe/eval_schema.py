@@ -1,5 +1,6 @@
 """The `eval.*` keys."""
 
+import re
 from dataclasses import dataclass
 
 from alignment.errors import UserError
@@ -11,7 +12,7 @@ class Eval:
     rows: int = 2000  # Held-out rows scored, at most.
     prompts: int = 32  # Held-out prompts that both models answer, for KL, length, loops and the judge.
     samples: int = 3  # How many of those replies are printed. 0 samples no replies unless there is a judge.
-    max_new_tokens: int = 64  # Length limit of the replies.
+    max_new_tokens: int | None = None  # Their limit. Default: twice that of 9 in 10 held-out answers, from 32 to 512.
     temperature: float = 1.0  # Of the replies. KL is that of the models themselves only at 1.
     judge: str | None = None  # A reward run, a sequence classifier, FILE.py:FUNCTION, or an OpenAI-compatible URL.
     judge_label: str | None = None  # The classifier's label that means good, where its name does not say.
@@ -26,12 +27,19 @@ def is_endpoint(judge: str | None) -> bool:
 
 def check_eval(settings: Eval) -> None:
     for name in ("rows", "max_new_tokens", "temperature", "judge_timeout"):
-        if not 0 < getattr(settings, name) < float("inf"):
+        if getattr(settings, name) is not None and not 0 < getattr(settings, name) < float("inf"):
             raise UserError(f"eval.{name} is {getattr(settings, name)}. Set it above 0.")
     for name in ("prompts", "samples", "judge_retries"):
         if getattr(settings, name) < 0:
             raise UserError(f"eval.{name} is {getattr(settings, name)}. Set it to 0 or more.")
     if is_endpoint(settings.judge) != bool(settings.judge_model):
         raise UserError("An endpoint needs both eval.judge=URL and eval.judge_model=NAME. Give both or neither.")
+    if is_endpoint(settings.judge) and not re.fullmatch(
+        r"(?i)https?://([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/\S*)?", str(settings.judge)
+    ):
+        raise UserError(
+            "The judge's address must read http(s)://HOST[:PORT][/PATH]. It is stored with the run, so give a key in "
+            "ALIGNMENT_JUDGE_API_KEY instead."
+        )
     if settings.judge_label and (not settings.judge or settings.judge_model):
         raise UserError("eval.judge_label picks a classifier's label. Add eval.judge=ID_OR_DIR, or remove it.")

@@ -11,13 +11,18 @@ from transformers import GenerationConfig
 from trl.trainer.utils import add_fused_lm_head
 
 from alignment.data.tokenizer import Chat
+from alignment.inputs import stored_inputs
+from alignment.judging.placement import on_this_machine
+from alignment.judging.scorers import autocast
 from alignment.models import scoring
 from alignment.models.head import install_head
-from alignment.models.loading import DTYPES, load_start
+from alignment.models.loading import load_start, release_memory
 from alignment.models.speed import accelerate_model
 from alignment.planning.plan import Plan
-from alignment.recipe.origin import Origin
+from alignment.recipe.origin import Origin, resolve_origin
 from alignment.recipe.schema import Recipe
+from alignment.results import sampling
+from alignment.runs import Run
 
 
 class Policy:
@@ -27,6 +32,15 @@ class Policy:
         self.recipe, self.origin, self.chat = recipe, origin, chat
         self.plan = dataclasses.replace(plan, sharding="none")
         self.fast = False
+
+    @classmethod
+    def trained(cls, run: Run) -> "Policy":
+        origin = resolve_origin(str(run.folder))
+        return cls(run.recipe(), on_this_machine(Plan.of(run)), origin, stored_inputs(run).chat)
+
+    @classmethod
+    def starting(cls, run: Run) -> "Policy":
+        return cls(run.recipe(), on_this_machine(Plan.of(run)), run.origin(), stored_inputs(run).chat)
 
     @functools.cached_property
     def model(self) -> Any:
@@ -38,31 +52,45 @@ class Policy:
             (install_head if self.fast else add_fused_lm_head)(start.model)
         return start.model.eval()
 
-    def _autocast(self) -> torch.autocast:
-        precision = self.plan.precision
-        return torch.autocast(self.plan.device, DTYPES[precision] if precision != "fp32" else None, precision != "fp32")
+    @property
+    def positions(self) -> int:
+        return getattr(self.model.config, "max_position_embeddings", None) or 1 << 30
+
+    def unload(self) -> None:
+        vars(self).pop("model", None)
+        release_memory()
+
+    def autocast(self) -> torch.autocast:
+        return autocast(self.plan.device, self.plan.precision)
 
     def score(self, answers: list[scoring.Answer]) -> list[float]:
         """Log-probabilities, or a reward model's scores."""
         model = self.model
-        with self._autocast():
+        with self.autocast():
             if self.recipe.stage == "reward":
                 return scoring.rewards(model, answers, model.device, self.chat.tokenizer.pad_token_id)
             return scoring.log_probs(model, answers, model.device, self.fast)
 
+    def sample(
+        self, prompts: Sequence[Sequence[int]], seeds: Sequence[Sequence[int]], most: int, temperature: float
+    ) -> list[sampling.Reply]:
+        """Of up to `most` tokens, or as many as the model's positions leave."""
+        limits = [max(1, min(most, self.positions - len(prompt))) for prompt in prompts]
+        with self.autocast():
+            return sampling.sample(self.model, self.chat, prompts, seeds, limits, temperature)
+
     def reply(self, prompt: Sequence[int]) -> str:
         """The most likely continuation."""
         model = self.model
-        limit = getattr(model.config, "max_position_embeddings", None) or 1 << 30
         settings = GenerationConfig(
-            max_new_tokens=min(self.recipe.eval.max_new_tokens, limit - len(prompt)),
+            max_new_tokens=min(self.recipe.eval.max_new_tokens or 64, self.positions - len(prompt)),
             do_sample=False,
             use_cache=True,
             eos_token_id=self.chat.stop_ids,
             pad_token_id=self.chat.tokenizer.pad_token_id,
         )
         ids = torch.tensor([prompt], device=model.device)
-        with self._autocast():
+        with self.autocast():
             output = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), generation_config=settings)
         return self.text(output[0, len(prompt) :].tolist())
 

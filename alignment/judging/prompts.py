@@ -1,0 +1,26 @@
+"""A prompt as a model and as a judge see it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from alignment.data.records import Turn
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: tuple[int, ...]  # In the answering model's template, ready for generation.
+    turns: list[Turn]
+    columns: dict[str, Any] = field(default_factory=dict)  # The rest of its row, such as a reference answer.
+    raw: bool = False  # A reply continues its text, with no turn between.
+
+    @property
+    def text(self) -> str:
+        """The last thing asked."""
+        return next((turn["content"] for turn in reversed(self.turns) if turn["role"] == "user"), "")
+
+    @property
+    def transcript(self) -> str:
+        """All of it, for a judge that has no template."""
+        if self.raw or len(self.turns) == 1:
+            return "".join(turn["content"] for turn in self.turns)
+        return "\n\n".join(f"{turn['role'].capitalize()}: {turn['content']}" for turn in self.turns if turn["content"])

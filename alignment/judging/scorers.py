@@ -1,0 +1,150 @@
+"""Scorers give each reply a number, and higher is better."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from alignment.data.examples import Encoder
+from alignment.data.records import Ledger, Record
+from alignment.data.tokenizer import Chat
+from alignment.errors import RunFailed, UserError
+from alignment.judging.functions import FunctionScorer, names_function
+from alignment.judging.placement import as_trained, inference_plan
+from alignment.judging.prompts import Prompt
+from alignment.judging.specs import Network, find_network
+from alignment.models.loading import DTYPES, load_start
+from alignment.models.shared_prefix import obstacle
+from alignment.models.speed import accelerate_model
+from alignment.recipe.data_schema import Data
+from alignment.recipe.schema import Recipe, Train
+
+BATCH_TOKENS = 2048
+Features = dict[str, list[int]]
+
+
+class Scorer(Protocol):
+    def score(self, prompts: list[Prompt], replies: list[str]) -> list[float]: ...
+
+
+def load_scorer(
+    spec: str, label: str | None = None, device: str = "cpu", precision: str = "fp32", key: str = "eval.judge"
+) -> Scorer:
+    """`key` is what messages call `spec`. On `cuda`, a network goes to the current card."""
+    if names_function(spec):
+        return FunctionScorer(spec, key)
+    return NetworkScorer(find_network(spec, label, key), device, precision, f"{key}={spec}")
+
+
+class NetworkScorer:
+    """A model with a chat template reads the conversation in it. docs/results.md says what the others read."""
+
+    def __init__(self, network: Network, device: str, precision: str, name: str) -> None:
+        self.output, self.name, self.precision = network.output, name, precision
+        origin = network.origin
+        source, revision = origin.tokenizer_source()
+        try:
+            self.tokenizer = tokenizer = AutoTokenizer.from_pretrained(source, revision=revision)
+            self.chat = Chat(tokenizer, [tokenizer.eos_token_id])
+            self.model = self._load(network, device).eval().requires_grad_(False)
+        except (OSError, ValueError) as error:
+            raise UserError(f"Cannot load {name}: {str(error).strip().splitlines()[0]}") from None
+        config = self.model.config
+        self.limit = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 1 << 30)
+        if obstacle(config) is None:
+            accelerate_model(self.model)
+
+    def _load(self, network: Network, device: str) -> Any:
+        origin = network.origin
+        if origin.adapter:
+            recipe = as_trained(Recipe(stage="reward"), origin)
+            return load_start(recipe, inference_plan(device, self.precision), origin, self.chat).model
+        model, report = AutoModelForSequenceClassification.from_pretrained(
+            origin.base,
+            revision=origin.revision,
+            dtype=DTYPES[self.precision],
+            device_map={"": torch.cuda.current_device() if device == "cuda" else device},
+            attn_implementation="eager" if origin.config.get("attn_logit_softcapping") else None,
+            use_safetensors=True,
+            output_loading_info=True,
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise UserError(f"{self.name} has no weights for {missing[0]}, so its scores would be random.")
+        return model
+
+    def score(self, prompts: list[Prompt], replies: list[str]) -> list[float]:
+        read = self._conversations if self.tokenizer.chat_template else self._texts
+        rows = read(prompts, replies)
+        scores = [math.nan] * len(rows)
+        # Without a pad token, a decoder cannot find the last token of a row in a batch.
+        room = 0 if self.model.config.pad_token_id is None else BATCH_TOKENS
+        for batch in batches_by_length([len(row["input_ids"]) for row in rows], room):
+            for index, value in zip(batch, self._forward([rows[index] for index in batch]), strict=True):
+                scores[index] = value
+        if not all(map(math.isfinite, scores)):
+            raise RunFailed(f"{self.name} gave a score that is not finite in {self.precision}. Try hw.precision=fp32.")
+        return scores
+
+    def _conversations(self, prompts: list[Prompt], replies: list[str]) -> list[Features]:
+        """The ids that reward training would have made of them."""
+        recipe = Recipe(stage="reward", train=Train(max_length=self.limit), data=Data(keep=["markers"]))
+        ledger = Ledger(skip_malformed=False)
+        records = [
+            Record(prompt.turns, [[{"role": "assistant", "content": self._without_stop(reply)}]], where=self.name)
+            for prompt, reply in zip(prompts, replies, strict=True)
+        ]
+        examples = list(Encoder(recipe, self.chat, ledger).examples(records))
+        if len(examples) != len(records):
+            raise UserError(f"{self.name} cannot read a conversation: {next(iter(ledger.examples))}. Check the data.")
+        return [{"input_ids": [*example.ids[0], *example.ids[1]]} for example in examples]
+
+    def _without_stop(self, reply: str) -> str:
+        """A reply that only spells out the terminator is an empty one, which the data layer would drop."""
+        return reply if reply.replace(self.tokenizer.eos_token or "", "").strip() else ""
+
+    def _texts(self, prompts: list[Prompt], replies: list[str]) -> list[Features]:
+        rows = []
+        for prompt, reply in zip(prompts, replies, strict=True):
+            texts = [reply]
+            if prompt.raw:
+                texts = [prompt.transcript + reply]
+            elif self.output is None:
+                texts = [prompt.transcript, reply or " "]
+            row = dict(self.tokenizer(*texts, truncation=True, max_length=self.limit, return_attention_mask=False))
+            rows.append(row if row["input_ids"] else {"input_ids": [self.tokenizer.eos_token_id]})
+        return rows
+
+    @torch.no_grad()
+    def _forward(self, rows: list[Features]) -> list[float]:
+        model, width = self.model, max(len(row["input_ids"]) for row in rows)
+        rows = [{**row, "attention_mask": [1] * len(row["input_ids"])} for row in rows]
+        pads = {"input_ids": model.config.pad_token_id}
+        batch: dict[str, Any] = {
+            name: torch.tensor([row[name] + [pads.get(name, 0)] * (width - len(row[name])) for row in rows])
+            for name in rows[0]
+        }
+        batch = {name: value.to(model.device) for name, value in batch.items()}
+        if obstacle(model.config) is None:
+            batch["use_cache"] = False
+        with autocast(model.device.type, self.precision):
+            logits = model(**batch).logits.cpu().double()
+        if self.output is None:
+            return logits[:, 0].tolist()
+        independent = model.config.problem_type == "multi_label_classification"
+        return (logits.sigmoid() if independent else logits.softmax(-1))[:, self.output].tolist()
+
+
+def autocast(device: str, precision: str) -> torch.autocast:
+    return torch.autocast(device, DTYPES[precision] if precision != "fp32" else None, precision != "fp32")
+
+
+def batches_by_length(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
+    """Indices, longest first, in batches that hold at most `tokens` once padded, and at least one row."""
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    start = 0
+    while start < len(order):
+        size = max(1, tokens // max(1, lengths[order[start]]))
+        yield order[start : start + size]
+        start += size

@@ -1,0 +1,62 @@
+"""What the name of a judge or a reward points at. Checking one needs no torch and no weights."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from alignment.errors import UserError, suggest
+from alignment.judging.functions import find_function, names_function
+from alignment.recipe.origin import Origin, resolve_origin
+
+_GOOD = ("positive", "pos", "good", "helpful", "safe", "nontoxic", "nottoxic", "polite", "acceptable", "correct")
+
+
+@dataclass(frozen=True)
+class Network:
+    origin: Origin
+    output: int | None  # The label whose probability is the score. None: there is one output, and it is the score.
+
+
+def check_scorer(spec: str, label: str | None = None, key: str = "eval.judge") -> None:
+    if names_function(spec):
+        if label:
+            raise UserError(f"{key}={spec} is a function, which has no labels. Remove the label '{label}'.")
+        find_function(spec, key)
+    else:
+        find_network(spec, label, key)
+
+
+def is_reward_model(origin: Origin) -> bool:
+    if origin.chain:
+        return origin.chain[-1]["stage"] == "reward"
+    return any(name.endswith("ForSequenceClassification") for name in origin.config.get("architectures") or [])
+
+
+def find_network(spec: str, label: str | None, key: str) -> Network:
+    try:
+        origin = resolve_origin(str(Path(spec).expanduser()) if spec.startswith("~") else spec)
+    except UserError as error:
+        raise UserError(f"Cannot use {key}={spec}. {str(error).replace('model.path', key)}") from None
+    if not is_reward_model(origin):
+        raise UserError(
+            f"{key}={spec} writes text and gives no score. Give a run of `alignment reward`, a sequence classifier, "
+            "or FILE.py:FUNCTION."
+        )
+    # transformers leaves its default, two unnamed labels, out of config.json.
+    named = origin.config.get("id2label") or {index: f"LABEL_{index}" for index in range(2)}
+    labels = {str(name).lower(): int(index) for index, name in named.items()}
+    if origin.chain or len(labels) == 1:
+        if label:
+            raise UserError(f"{key}={spec} gives one score, and has no labels. Remove the label '{label}'.")
+        return Network(origin, None)
+    if label is not None:
+        if str(label).lower() not in labels:
+            raise UserError(f"{key}={spec} has no label '{label}'. {suggest(str(label), named.values())}")
+        return Network(origin, labels[str(label).lower()])
+    good = [index for name, index in labels.items() if re.sub(r"[\W_]", "", name) in _GOOD]
+    if len(good) != 1:
+        option = f"{key}-label " if key.startswith("--") else f"{key}_label="
+        raise UserError(
+            f"{key}={spec} has the labels {', '.join(list(named.values())[:20])}. Name the good one: {option}LABEL."
+        )
+    return Network(origin, good[0])
