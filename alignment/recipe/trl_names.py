@@ -11,6 +11,8 @@ LOSS_TYPES = {
         "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft", "udpo",
     ],
     "kto": ["kto", "apo_zero_unpaired"],
+    "rloo": ["rloo"],
+    "grpo": ["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"],
 }  # fmt: skip
 
 SCHEDULES = [
@@ -33,6 +35,11 @@ _FREE_EVERYWHERE = [
     "dataloader_num_workers", "dataloader_pin_memory", "dataloader_prefetch_factor",
 ]  # fmt: skip
 
+_FREE_ONLINE = [
+    *_FREE_EVERYWHERE, "router_aux_loss_coef", "mask_truncated_completions", "vllm_model_impl",
+    "vllm_enable_sleep_mode", "vllm_tensor_parallel_size", "vllm_server_timeout", "vllm_group_port",
+]  # fmt: skip
+
 # What `trl.NAME=value` may set.
 FREE_FIELDS = {
     "sft": [*_FREE_EVERYWHERE, "router_aux_loss_coef"],
@@ -42,6 +49,13 @@ FREE_FIELDS = {
         "use_weighting", "discopop_tau",
     ],
     "kto": [*_FREE_EVERYWHERE, "router_aux_loss_coef"],
+    "rloo": [*_FREE_ONLINE, "normalize_advantages", "reward_clip_range"],
+    "grpo": [
+        *_FREE_ONLINE, "scale_rewards", "importance_sampling_level", "use_bias_correction_kl", "sapo_temperature_neg",
+        "sapo_temperature_pos", "vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg",
+        "off_policy_mask_threshold", "vllm_importance_sampling_correction", "vllm_importance_sampling_mode",
+        "vllm_importance_sampling_clip_max", "vllm_importance_sampling_clip_min",
+    ],
 }  # fmt: skip
 
 _OWNERS = {
@@ -89,13 +103,38 @@ _OWNERS = {
         "remove_unused_columns label_names dataloader_drop_last dataloader_in_order dataloader_persistent_workers "
         "dataloader_multiprocessing_context"
     ),
-    "the reference is always the starting model, scored once before the first step": (
+    "the reference is always the starting model": (
         "precompute_ref_log_probs precompute_ref_batch_size sync_ref_model ref_model_mixup_alpha ref_model_sync_steps"
     ),
     "a run is evaluated when it ends; set the keys under `eval`": (
         "eval_strategy eval_steps eval_delay prediction_loss_only eval_on_start eval_do_concat_batches "
         "eval_use_gather_object eval_accumulation_steps batch_eval_metrics load_best_model_at_end "
-        "metric_for_best_model greater_is_better include_for_metrics do_train do_eval do_predict"
+        "metric_for_best_model greater_is_better include_for_metrics do_train do_eval do_predict "
+        "num_generations_eval log_completions log_multimodal num_completions_to_print log_unique_prompts "
+        "log_completions_hub_repo"
+    ),
+    "set train.global_batch (prompts) and online.samples_per_prompt": (
+        "num_generations generation_batch_size steps_per_generation"
+    ),
+    "sampling is set by online.max_new_tokens, online.temperature, online.top_p and online.top_k": (
+        "max_completion_length temperature top_p top_k min_p repetition_penalty generation_kwargs chat_template_kwargs "
+        "cache_implementation ds3_gather_for_generation use_transformers_continuous_batching use_transformers_paged "
+        "transformers_continuous_batching_config max_tool_calling_iterations vllm_structured_outputs_regex "
+        "cast_lm_head_to_fp32"
+    ),
+    "set online.vllm, online.vllm_memory or online.vllm_url": (
+        "use_vllm vllm_mode vllm_server_base_url vllm_server_host vllm_server_port vllm_gpu_memory_utilization "
+        "vllm_max_model_length vllm_importance_sampling_cap"
+    ),
+    "there is one reward; combine several in a function, online.reward=FILE.py:FUNCTION": (
+        "reward_weights multi_objective_aggregation"
+    ),
+    "each step trains once on its own samples, so no ratio is ever clipped": (
+        "num_iterations epsilon epsilon_high delta"
+    ),
+    "it looks at the tokens of one pass, so the result would depend on the hardware; loss.beta keeps entropy up": (
+        "top_entropy_quantile entropy_coef use_adaptive_entropy entropy_coef_min entropy_coef_max entropy_coef_delta "
+        "entropy_target"
     ),
 }
 
