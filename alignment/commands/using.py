@@ -1,17 +1,71 @@
-"""The commands that read a finished run."""
+"""The commands that read runs."""
 
 import argparse
+import json
+import os
+import shutil
+import sys
 from pathlib import Path
 
-from alignment.commands.arguments import Commands
+from alignment.commands.arguments import Commands, add_json
+from alignment.errors import UserError
 
 
 def register(commands: Commands) -> None:
+    sub = commands.add("report", _report, "write a run's report.html again, also while it trains")
+    sub.add_argument("folder", metavar="RUN")
+    sub.add_argument("--output", "-o", type=Path, metavar="FILE", help="instead of RUN/report.html")
+
+    sub = commands.add("compare", _compare, "table what differs between runs, and how each did")
+    sub.add_argument("folders", nargs="+", metavar="RUN", help="a run, or a folder of runs such as a sweep's")
+    add_json(sub)
+
+    sub = commands.add("chat", _chat, "talk to a trained model")
+    sub.add_argument("folder", metavar="RUN")
+    sub.add_argument("--beside", action="store_true", help="also ask the model that the run started from")
+    sub.add_argument("--system", metavar="TEXT", help="a system prompt (default: the run's data.system)")
+    sub.add_argument("--temperature", type=float, default=0.7, metavar="X", help="0 is greedy (default 0.7)")
+    sub.add_argument("--top-p", type=float, default=1.0, metavar="X", help="nucleus sampling (default 1, off)")
+    sub.add_argument("--max-new-tokens", type=int, default=512, metavar="N", help="of a reply (default 512)")
+    sub.add_argument("--seed", type=int, metavar="N", help="makes the replies repeatable")
+
     sub = commands.add("export", _export, "write a standalone model, with adapters merged")
     sub.add_argument("folder", metavar="RUN")
     sub.add_argument("destination", type=Path, metavar="DEST")
     sub.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32", help="of the weights (default fp32)")
     sub.add_argument("--tolerance", type=float, metavar="X", help="drift to accept, instead of the default")
+
+
+def _report(args: argparse.Namespace) -> None:
+    from alignment.results.report import write_report
+    from alignment.runs import Run
+
+    file = args.output and args.output.expanduser()
+    if file and file.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--output is '{file}'. Give a file whose name ends in .html.")
+    print(f"Report: {write_report(Run(args.folder), file)}")
+
+
+def _compare(args: argparse.Namespace) -> None:
+    from alignment.results.compare import compare, find_runs
+    from alignment.results.compare_table import comparison_text
+
+    comparison = compare(find_runs(args.folders))
+    width = shutil.get_terminal_size((120, 24)).columns
+    print(json.dumps(comparison, indent=2) if args.json else comparison_text(comparison, width))
+
+
+def _chat(args: argparse.Namespace) -> None:
+    from alignment.results.chat import chat
+    from alignment.results.conversation import Sampling
+    from alignment.runs import Run
+
+    sampling = Sampling(args.temperature, args.top_p, args.max_new_tokens)
+    try:
+        chat(Run(args.folder), sampling, args.beside, args.system, args.seed)
+    except BrokenPipeError:
+        # The reader has enough, as `head` does. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _export(args: argparse.Namespace) -> None:

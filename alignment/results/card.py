@@ -1,18 +1,24 @@
-"""The model card of an exported model."""
+"""The model card of an exported model. It may be published, so it holds no reply, local folder or endpoint."""
 
-import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from alignment.recipe.identity import experiment
+from alignment.results.display import counted, number, span, visible
+from alignment.results.findings import Figure, Findings, read_findings
 from alignment.runs import Run
+
+_LOCAL = ("/", "~/", "./", "../")
+_PATH = re.compile(r"(?<![\w./:-])(?:~|\.{1,2})?/(?:[^\s/'\"]+/)+")
+_URL = re.compile(r"https?://[^\s'\"]*[^\s'\".,;)]", re.IGNORECASE)
 
 
 def model_card(run: Run, drift: dict[str, Any]) -> str:
-    record, recipe, origin = run.record(), run.recipe(), run.origin()
+    record, recipe, origin, found = run.record(), run.recipe(), run.origin(), read_findings(run)
     header: dict[str, Any] = {
         "library_name": "transformers",
         "pipeline_tag": "text-classification" if recipe.stage == "reward" else "text-generation",
@@ -20,19 +26,23 @@ def model_card(run: Run, drift: dict[str, Any]) -> str:
     }
     if not Path(origin.base).is_absolute():
         header["base_model"] = origin.base
+    settings = experiment(recipe)
+    paths = list(_paths([settings, recipe.eval.judge, found.evaluation.get("judge"), str(run.folder)]))
     data = {key: record["data"].get(key) for key in ("shape", "read", "kept", "dropped", "train_rows", "digest")}
-    evaluation = json.loads(run.eval_file.read_text()) if run.eval_file.is_file() else {}
-    # Sampled replies quote the user's data, which a card may be published without.
-    results = {key: value for key, value in evaluation.items() if key != "replies"}
     sections = {
-        "Stages": public_chain(run),
-        "Recipe": {key: _public(value) for key, value in experiment(recipe).items()},
-        "Data": data,
-        "Deviations": record["deviations"] or "none",
-        "Results on held-out rows": results if results.get("rows") else "not evaluated",
-        "Drift of this export from the trained model": drift,
+        "Results on held-out rows": _results(found, paths),
+        "Stages": _block(public_chain(run)),
+        "Recipe": _block(_public(settings)),
+        "Data": _block(data),
+        "Deviations": _block([_scrubbed(line, paths) for line in record["deviations"]] or "none"),
+        "Drift of this export from the trained model": _block(drift),
     }
-    body = "".join(f"\n## {title}\n\n{_block(value)}" for title, value in sections.items())
+    if published := record.get("published"):
+        sections["The published run that it follows, and that run's own results"] = _block(
+            {key: published.get(key) for key in ("id", "title", "source", "hardware")}
+            | {"results": [{each["name"]: each["value"]} for each in published.get("results") or []]}
+        )
+    body = "".join(f"\n## {title}\n\n{text}" for title, text in sections.items())
     title = f"# A model trained with {recipe.stage}\n\nTrained and exported with alignment-recipes.\n"
     return f"---\n{yaml.safe_dump(header)}---\n\n{title}{body}"
 
@@ -41,10 +51,60 @@ def public_chain(run: Run) -> list[dict[str, Any]]:
     return [{**link, "from": _public(link["from"])} for link in run.record()["chain"]]
 
 
+def _results(found: Findings, paths: list[str]) -> str:
+    def plain(text: str) -> str:
+        return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", " ".join(visible(_scrubbed(text, paths)).split()))
+
+    if not (found.verdict or found.figures):
+        return "Not evaluated.\n"
+    evaluation, parts = found.evaluation, []
+    if found.verdict:
+        parts.append(f"**Verdict: {found.verdict}**, against the model that it started from. {plain(found.reason)}")
+    if evaluation.get("measured"):
+        parts.append(plain(evaluation["measured"]))
+    if remarks := [*(evaluation.get("flags") or []), *(evaluation.get("notes") or [])]:
+        parts.append("\n".join(f"- {plain(line)}" for line in remarks))
+    if found.figures:
+        judged = f" The judge was {plain(evaluation['judge'])}." if evaluation.get("judge") else ""
+        rows = [["Figure", "Value (95% interval)", "Before", "Change (95% interval)"], ["---"] * 4]
+        rows += [[plain(figure.label), *_cells(figure)] for figure in found.figures.values()]
+        parts.append(f"From {counted(evaluation.get('rows', 0), 'row')}.{judged}")
+        parts.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    return "\n\n".join(parts) + "\n"
+
+
+def _cells(figure: Figure) -> list[str]:
+    value = number(figure.value) + (f" ({span(figure.interval)})" if figure.interval else "")
+    if figure.before is None:
+        return [value, "", ""]
+    change = number(figure.difference, True) + (f" ({span(figure.change, True)})" if figure.change else "")
+    return [value, number(figure.before), change]
+
+
+def _paths(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _paths(inner)
+    elif isinstance(value, str) and value.startswith(_LOCAL) and Path(value).name:
+        yield value
+
+
+def _scrubbed(text: str, paths: list[str]) -> str:
+    """A sentence with only the last part of each path. Known paths go first, since they may hold spaces."""
+    text = _URL.sub("(URL left out)", text)
+    for path in sorted(paths, key=len, reverse=True):
+        text = text.replace(path, Path(path).name)
+    return _PATH.sub("", text)
+
+
 def _public(value: Any) -> Any:
-    """Without the folders of the machine that trained it, and with counts as whole numbers."""
-    if isinstance(value, str) and value.startswith("/"):
-        return Path(value).name
+    """Without the folders and servers of the machine that trained it, and with counts as whole numbers."""
+    if isinstance(value, dict):
+        return {key: _public(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_public, value))
+    if isinstance(value, str):
+        return Path(value).name if value.startswith(_LOCAL) else _URL.sub("(URL left out)", value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

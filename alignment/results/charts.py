@@ -1,0 +1,169 @@
+"""The geometry of the report's charts. Places are percentages, so that a plot stretches and its text does not."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from alignment.results.display import is_number
+from alignment.results.findings import Figure
+
+MOST_POINTS = 160
+Point = tuple[float, float]
+
+# Each chart's title, and the names in metrics.jsonl that it draws, with their legends. A run gets those it logs.
+CURVES: list[tuple[str, dict[str, str]]] = [
+    ("Reward", {"reward": ""}),
+    ("Loss", {"loss": ""}),
+    ("Accuracy on training pairs", {"rewards/accuracies": "", "accuracy": ""}),
+    ("Margin on training rows", {"rewards/margins": "", "margin": ""}),
+    ("Implicit reward", {"rewards/chosen": "chosen", "rewards/rejected": "rejected"}),
+    ("Log-probability of the answer", {"logps/chosen": "chosen", "logps/rejected": "rejected"}),
+    ("Scores", {"mean_reward": "mean", "max_reward": "highest", "min_reward": "lowest"}),
+    ("KL estimate", {"kl": ""}),
+    ("Spread of the reward", {"reward_std": ""}),
+    ("Tokens in a sample", {"completions/mean_length": ""}),
+    ("Share of samples cut off", {"completions/clipped_ratio": ""}),
+    ("Next-token accuracy", {"mean_token_accuracy": ""}),
+    ("Entropy", {"entropy": ""}),
+    ("Gradient norm", {"grad_norm": ""}),
+    ("Learning rate", {"learning_rate": ""}),
+]
+
+
+class Axis:
+    """Spans the values, with round ticks."""
+
+    def __init__(self, values: Sequence[float], whole: bool = False) -> None:
+        low, high = min(values), max(values)
+        size = max(abs(low), abs(high))
+        if high - low <= max(size * 1e-5, 1e-30):
+            pad = 1 if whole or size < 1e-30 else size / 10
+            low, high = (low if low == 0 else low - pad), high + pad
+        power = 10.0 ** math.floor(math.log10((high - low) / 4))
+        step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= (high - low) / 4)
+        step = max(step, 1) if whole else step
+        if not whole:
+            low, high = math.floor(low / step + 1e-9) * step, math.ceil(high / step - 1e-9) * step
+        self.low, self.high = low, high
+        marks = [index * step for index in range(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1)]
+        self.ticks = [(self.place(mark), _tick(mark)) for mark in marks]
+
+    def place(self, value: float) -> float:
+        return round(100 * (value - self.low) / (self.high - self.low), 2) + 0.0
+
+
+def _tick(value: float) -> str:
+    if value and not 0.001 <= abs(value) < 1e6:
+        digits, exponent = f"{value:.5e}".split("e")
+        return f"{float(digits):g}e{int(exponent)}"
+    return f"{value:,.7g}"
+
+
+@dataclass
+class Line:
+    name: str
+    path: str
+    band: str = ""  # The lowest and highest values, where several steps share a point.
+    dots: list[Point] = field(default_factory=list)
+
+
+@dataclass
+class Chart:
+    title: str
+    x: Axis
+    y: Axis
+    lines: list[Line]
+    last: float | None = None
+    faults: list[float] = field(default_factory=list)  # Places of steps whose value is not finite.
+    note: str = ""
+
+
+def curves(metrics: list[dict[str, Any]]) -> list[Chart]:
+    charts = []
+    for title, names in CURVES:
+        series = {
+            legend: points
+            for name, legend in names.items()
+            if (points := [(line["step"], _drawable(name, line[name])) for line in metrics if name in line])
+        }
+        if series:
+            charts.append(_curve(title, series, Axis([line["step"] for line in metrics], whole=True)))
+    return charts
+
+
+def steps_a_point(metrics: list[dict[str, Any]]) -> int:
+    return math.ceil(len(metrics) / MOST_POINTS)
+
+
+def _drawable(name: str, value: Any) -> float | None:
+    # DeepSpeed reports a norm that is not finite as -1.
+    return value if is_number(value) and abs(value) < 1e100 and not (name == "grad_norm" and value < 0) else None
+
+
+def _curve(title: str, series: dict[str, list[tuple[int, float | None]]], x: Axis) -> Chart:
+    y = Axis([value for points in series.values() for _, value in points if value is not None] or [0])
+    chart = Chart(title, x, y, [_line(name, points, x, y) for name, points in series.items()])
+    if len(series) == 1:
+        chart.last = next(iter(series.values()))[-1][1]
+    if faults := sorted({step for points in series.values() for step, value in points if value is None}):
+        chart.faults = sorted({round(x.place(step)) for step in faults})
+        others = f" and {len(faults) - 1:,} more" if len(faults) > 1 else ""
+        chart.note = f"Not finite at step {faults[0]:,}{others}."
+    return chart
+
+
+def _line(name: str, points: list[tuple[int, float | None]], x: Axis, y: Axis) -> Line:
+    line, count = Line(name, ""), min(len(points), MOST_POINTS)
+    edges = [index * len(points) // count for index in range(count + 1)]
+    groups = [
+        [(step, value) for step, value in points[start:end] if value is not None]
+        for start, end in itertools.pairwise(edges)
+    ]
+    for drawn, stretch in itertools.groupby(groups, key=bool):
+        if not drawn:
+            continue
+        means, lows, highs = [], [], []
+        for group in stretch:
+            steps, values = zip(*group, strict=True)
+            across = x.place(sum(steps) / len(steps))
+            means.append((across, y.place(sum(values) / len(values))))
+            lows.append((across, y.place(min(values))))
+            highs.append((across, y.place(max(values))))
+        line.path += _path(means)
+        if lows != highs:
+            line.band += _path(highs + lows[::-1]) + "Z"
+        if len(means) == 1 or count <= 12:
+            line.dots += means
+    return line
+
+
+def _path(points: Sequence[Point]) -> str:
+    return "M" + "L".join(f"{across:g} {100 - up:.4g}" for across, up in points)
+
+
+def calibration(bins: list[dict[str, Any]]) -> Chart | None:
+    """How often the preferred answer was the right one, against how sure the model was."""
+    pairs = [(each["confidence"], each["accuracy"]) for each in bins if each["rows"]]
+    pairs = sorted(pair for pair in pairs if all(map(is_number, pair)))
+    if not pairs:
+        return None
+    x, y = Axis([0.5, 1, pairs[0][0]]), Axis([0.5, 1, *(accuracy for _, accuracy in pairs)])
+    dots = [(x.place(confidence), y.place(accuracy)) for confidence, accuracy in pairs]
+    ideal = _path([(x.place(end), y.place(end)) for end in (max(x.low, y.low), 1)])
+    return Chart("Accuracy by confidence", x, y, [Line("measured", _path(dots), dots=dots), Line("calibrated", ideal)])
+
+
+def gauge(name: str, figure: Figure) -> dict[str, Any] | None:
+    """Where a figure's interval lies against the value that would mean no effect."""
+    if figure.change and figure.difference is not None:
+        (low, high), value, neutral, word = figure.change, figure.difference, 0.0, "no change"
+    elif figure.interval and figure.value is not None and name in ("accuracy", "longer_accuracy", "win_rate", "margin"):
+        (low, high), value = figure.interval, figure.value
+        neutral, word = (0.0, "zero") if name == "margin" else (0.5, "chance")
+    else:
+        return None
+    reach = neutral or max(abs(low), abs(high), abs(value)) or 1
+    low, value, high = (round(50 + 47 * (each - neutral) / reach, 1) for each in (low, value, high))
+    return {"low": low, "value": value, "high": high, "neutral": word}

@@ -1,0 +1,125 @@
+"""`alignment chat`: the terminal's side. Replies go to standard output, and everything else to standard error."""
+
+import contextlib
+import io
+import math
+import random
+import sys
+
+from alignment.errors import UserError
+from alignment.recipe.origin import resolve_origin
+from alignment.results.conversation import Conversation, Sampling
+from alignment.results.display import visible
+from alignment.runs import Run
+
+_HELP = "Ctrl-C stops a reply, Ctrl-D leaves, /reset forgets the conversation. End a line with \\ to add another."
+_RAW_HELP = "This model has no turns: it continues each text that you type. Ctrl-C stops it, Ctrl-D leaves."
+
+
+def chat(
+    run: Run, sampling: Sampling, beside: bool = False, system: str | None = None, seed: int | None = None
+) -> None:
+    """Answers each line of standard input. `system` defaults to the one that the run was trained with."""
+    recipe = run.recipe()
+    _check(sampling)
+    if recipe.stage == "reward":
+        raise UserError(
+            f"'{run.folder}' is a reward model, which scores replies and writes none. Give it to another run as "
+            "eval.judge or online.reward, and chat with that run."
+        )
+    resolve_origin(str(run.folder))
+    from alignment.results.policy import Policy
+
+    policies = {"before": Policy.starting(run)} if beside else {}
+    policies["after"] = Policy.trained(run)
+    system = recipe.data.system if system is None else visible(system)
+    sides = {}
+    for name, policy in policies.items():
+        policy.model  # noqa: B018  It loads now, so that a failure comes before anything is typed.
+        label = f"{name}: " if beside else ""
+        sides[label] = Conversation(policy, system, sampling, lambda text, label=label: _notify(label + text))
+    converse(sides, random.Random(seed))
+
+
+def _check(sampling: Sampling) -> None:
+    if not (sampling.temperature == 0 or 1e-3 <= sampling.temperature < math.inf):
+        raise UserError(f"--temperature is {sampling.temperature}. Give 0.001 or more, or 0 for the most likely reply.")
+    if not 0 < sampling.top_p <= 1:
+        raise UserError(f"--top-p is {sampling.top_p}. Give a share above 0 and at most 1.")
+    if sampling.max_new_tokens < 1:
+        raise UserError(f"--max-new-tokens is {sampling.max_new_tokens}. Give 1 or more.")
+
+
+def converse(sides: dict[str, Conversation], seeds: random.Random) -> None:
+    """`sides` are by the label that their replies stand behind."""
+    typed = sys.stdin.isatty()
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
+    if typed:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  Importing it gives `input` line editing and history.
+        _notify(_RAW_HELP if next(iter(sides.values())).policy.chat.raw else _HELP)
+    while True:
+        try:
+            text = _read(typed)
+            if text is None or text.strip() in ("/exit", "/quit"):
+                return
+            if text.strip() == "/reset":
+                for side in sides.values():
+                    side.history.clear()
+                _notify("The conversation starts again.")
+            elif text.strip():
+                _exchange(sides, text, seeds.getrandbits(63), typed)
+        # With piped input, going on would put replies beside the wrong lines.
+        except KeyboardInterrupt:
+            if not typed:
+                raise
+            print(file=sys.stderr)
+            _notify("Ctrl-D leaves.")
+        except UserError as error:
+            if not typed:
+                raise
+            _notify(str(error))
+
+
+def _read(typed: bool) -> str | None:
+    """One message, or None at the end of the input."""
+    lines: list[str] = []
+    while not lines or lines[-1].endswith("\\"):
+        mark = ("... " if lines else "> ") if typed else ""
+        if not sys.stdout.isatty():
+            print(mark, end="", file=sys.stderr, flush=True)
+            mark = ""
+        try:
+            lines.append(input(mark).removeprefix("\ufeff").removesuffix("\r"))
+        except EOFError:
+            print(end="\n" * typed, file=sys.stderr)
+            break
+    return "\n".join(line.removesuffix("\\") for line in lines) if lines else None
+
+
+def _exchange(sides: dict[str, Conversation], text: str, seed: int, typed: bool) -> None:
+    """Both models draw from one seed, so that chance alone does not set their replies apart."""
+    prompts = {label: side.prompt_for(text) for label, side in sides.items()}
+    for label, side in sides.items():
+        _show(label + text * side.policy.chat.raw)
+        try:
+            ended = side.answer(text, prompts[label], seed, _show)
+            remark = "" if ended else "The reply was cut at its length limit, before the model ended it."
+        except KeyboardInterrupt:
+            if not typed:
+                raise
+            remark = "Stopped."
+        finally:
+            _show("\n")
+        if remark:
+            _notify(remark)
+        _show("\n" * typed)
+
+
+def _show(text: str) -> None:
+    print(visible(text), end="", flush=True)
+
+
+def _notify(text: str) -> None:
+    print(f"[{visible(text)}]", file=sys.stderr, flush=True)

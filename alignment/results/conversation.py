@@ -1,0 +1,133 @@
+"""One model's side of a chat: its history, kept within its context, and its replies as they are written."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from alignment.data.records import Dropped, Ledger, Malformed, Record, Turn
+from alignment.data.rendering import Renderer
+from alignment.errors import RunFailed, UserError
+
+if TYPE_CHECKING:
+    from alignment.results.policy import Policy
+
+Show = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.7  # 0 takes the most likely token.
+    top_p: float = 1.0
+    max_new_tokens: int = 512
+
+
+class Conversation:
+    def __init__(self, policy: "Policy", system: str | None, sampling: Sampling, notify: Show) -> None:
+        self.policy, self.sampling, self.notify = policy, sampling, notify
+        self.opening: list[Turn] = [] if system is None else [{"role": "system", "content": system}]
+        self.history: list[Turn] = []
+        self._renderer = Renderer(policy.chat, keep_markers=True, ledger=Ledger(skip_malformed=False))
+
+    def prompt_for(self, text: str) -> list[int]:
+        """The ids that ask `text`. The oldest exchanges are forgotten until a reply has room."""
+        limit = self.policy.positions
+        room = limit - min(self.sampling.max_new_tokens, limit // 2)
+        alone = self._encode([], text)
+        if not alone:
+            raise UserError("There is no text to continue. Type some.")
+        if len(alone) >= limit:
+            raise UserError(
+                f"That message is {len(alone):,} tokens with its template and system prompt, and the model's context "
+                f"is {limit:,}. Shorten it."
+            )
+        kept = self.history
+        while len(ids := self._encode(kept, text)) > room and kept:
+            kept = kept[2:]
+        if forgotten := (len(self.history) - len(kept)) // 2:
+            which = "exchange is" if forgotten == 1 else f"{forgotten} exchanges are"
+            self.notify(f"The oldest {which} left out, to fit the context of {limit:,} tokens.")
+        self.history = kept
+        return ids
+
+    def _encode(self, history: list[Turn], text: str) -> list[int]:
+        """As training rendered a prompt."""
+        try:
+            turns, _, _ = self._renderer.adapt(Record([*self.opening, *history, {"role": "user", "content": text}], []))
+            served = self._renderer.render(turns, None, generation=True)
+        except (Malformed, Dropped) as error:
+            raise UserError(f"Cannot ask that: {error}. /reset starts the conversation again.") from None
+        return self.policy.chat.tokenizer.encode(served, add_special_tokens=False, verbose=False)
+
+    def answer(self, text: str, prompt: list[int], seed: int, show: Show) -> bool:
+        """Returns whether the model ended the reply itself. What it wrote before Ctrl-C stays in the history."""
+        stream = _Stream(self.policy.chat, prompt, show)
+        try:
+            self._generate(prompt, seed, stream)
+        finally:
+            if not self.policy.chat.raw:
+                self.history += [
+                    {"role": "user", "content": text},
+                    {"role": "assistant", "content": stream.text.strip()},
+                ]
+        return stream.stopped
+
+    def _generate(self, prompt: list[int], seed: int, stream: "_Stream") -> None:
+        import torch
+        from transformers import GenerationConfig
+
+        policy, sampling = self.policy, self.sampling
+        # Each is spelt out, or the base model's own generation_config.json would fill it in.
+        drawn = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0}
+        settings = GenerationConfig(
+            max_new_tokens=min(sampling.max_new_tokens, policy.positions - len(prompt)),
+            do_sample=sampling.temperature > 0,
+            repetition_penalty=1.0,
+            use_cache=True,
+            eos_token_id=policy.chat.stop_ids,
+            pad_token_id=policy.chat.tokenizer.pad_token_id,
+            **(drawn if sampling.temperature > 0 else {}),
+        )
+        ids = torch.tensor([prompt], device=policy.model.device)
+        torch.manual_seed(seed)
+        try:
+            with policy.autocast():
+                policy.model.generate(
+                    input_ids=ids, attention_mask=torch.ones_like(ids), generation_config=settings, streamer=stream
+                )
+        except torch.OutOfMemoryError:
+            raise RunFailed("Out of memory in a reply. Lower --max-new-tokens, or leave out --beside.") from None
+
+
+class _Stream:
+    """A streamer for `generate` that passes on whole characters, and no stop token."""
+
+    def __init__(self, chat: Any, prompt: list[int], show: Show) -> None:
+        self.text, self.stopped = "", False
+        self._chat, self._show = chat, show
+        # Some tokenizers drop the space before the first token that they decode, so a little context leads.
+        self._ids = prompt[-8:]
+        self._lead = len(self._decoded())
+        self._prompt_seen = False
+
+    def put(self, tokens: Any) -> None:
+        if not self._prompt_seen:
+            self._prompt_seen = True
+            return
+        token = int(tokens.item())
+        self.stopped = token in self._chat.stop_ids
+        if not self.stopped:
+            self._ids.append(token)
+            # A character of several bytes may be spread over tokens.
+            self._pass_on(self._decoded().rstrip("\ufffd"))
+
+    def end(self) -> None:
+        self._pass_on(self._decoded())
+
+    def _decoded(self) -> str:
+        return self._chat.tokenizer.decode(self._ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def _pass_on(self, decoded: str) -> None:
+        reply = decoded[self._lead :] if self._chat.raw else decoded[self._lead :].lstrip()
+        if new := reply[len(self.text) :]:
+            self.text += new
+            self._show(new)

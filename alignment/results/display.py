@@ -1,0 +1,43 @@
+"""Numbers and other people's text, made fit to show."""
+
+import math
+import re
+from typing import Any
+
+# Control characters but for tab and newline, marks that reorder the text around them, and halves of a character.
+_UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_URL_SECRETS = re.compile(r"(https?://)(?:[^\s/]*@)?([^\s?'\"]*)(?:\?[^\s'\"]*)?", re.IGNORECASE)
+
+
+def visible(text: str) -> str:
+    """With what would steer a terminal or a page spelt out, such as `\\x1b`."""
+    return _UNSEEN.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def without_secrets(text: str) -> str:
+    """URLs lose their password and their query, where keys are kept."""
+    return _URL_SECRETS.sub(r"\1\2", text)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def number(value: Any, signed: bool = False) -> str:
+    """Three decimals, fewer for large values, and an exponent for those that would look like 0."""
+    if not is_number(value):
+        return "n/a"
+    size, sign = abs(value), "+" if signed and value else ""
+    if size == 0:
+        return "0"
+    if not 0.001 <= size < 1e7:
+        return re.sub(r"e\+?(-?)0*", r"e\1", f"{value:{sign}.1e}")
+    return f"{value:{sign},.{3 if size < 10 else 1 if size < 1000 else 0}f}"
+
+
+def span(interval: list[float], signed: bool = False) -> str:
+    return " to ".join(number(end, signed) for end in interval)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,92 @@
+"""report.html: one file that needs no network and no JavaScript. Reads the run directory only, and needs no torch."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from alignment.errors import UserError
+from alignment.files import write_atomically
+from alignment.planning.plan import Plan
+from alignment.results import charts, display
+from alignment.results.findings import read_findings, reading
+from alignment.runs import Run
+
+MOST_REPLIES = 100
+
+
+def write_report(run: Run, file: Path | None = None) -> Path:
+    """For a run in any status. `file` defaults to the run's own report.html."""
+    page, file = report_html(run), file or run.report_file
+    try:
+        write_atomically(file, page)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {file}: {error.strerror}. `alignment report RUN --output FILE` writes it elsewhere."
+        ) from None
+    return file
+
+
+def report_html(run: Run) -> str:
+    found = read_findings(run)
+    with reading(run):
+        record, recipe, recipe_text = run.record(), run.recipe(), run.recipe_file.read_text(encoding="utf-8")
+        plan = Plan.of(run) if run.plan_file.is_file() else None
+    return _template().render(
+        name=run.folder.name,
+        model=Path(str(recipe.model.path)).name if recipe.model.name == "custom" else recipe.model.name,
+        record=record,
+        recipe=recipe,
+        recipe_text=recipe_text,
+        plan=plan,
+        found=found,
+        evaluation=found.evaluation,
+        replies=found.evaluation.get("all_replies") or found.evaluation.get("replies") or [],
+        most_replies=MOST_REPLIES,
+        curves=charts.curves(found.metrics),
+        steps_a_point=charts.steps_a_point(found.metrics),
+        calibration=charts.calibration(found.evaluation.get("calibration") or []),
+    )
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("page")),
+        autoescape=True,
+        finalize=_as_text,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals["gauge"] = charts.gauge
+    environment.filters |= {
+        "number": display.number,
+        "span": display.span,
+        "counted": display.counted,
+        "without_secrets": display.without_secrets,
+        "commas": "{:,}".format,
+        "percent": "{:.1%}".format,
+        "gib": _gib,
+        "sentence": lambda text: text[:1].upper() + text[1:],
+        "prose": _prose,
+    }
+    return environment.get_template("report.html.jinja")
+
+
+def _as_text(value: Any) -> Any:
+    return display.visible(value) if type(value) is str else value
+
+
+def _prose(text: str) -> Markup:
+    """One of our own messages, in which backticks mark a command."""
+    parts = display.visible(display.without_secrets(text)).split("`")
+    if len(parts) % 2 == 0:
+        parts = ["`".join(parts)]
+    return Markup().join(Markup("<code>{}</code>").format(part) if at % 2 else part for at, part in enumerate(parts))
+
+
+def _gib(size: float) -> str:
+    return f"{size * 1024:.0f} MiB" if 0 < size < 0.1 else f"{size:.2f} GiB"
