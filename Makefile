@@ -61,3 +61,4 @@ lint: $(INSTALLED)
 docs: $(INSTALLED)
 	$(BIN)/python scripts/recipe_keys.py
 	$(BIN)/python scripts/hardware_table.py
+	$(BIN)/python scripts/published_table.py

@@ -95,6 +95,7 @@ def open_run(run: Run, recipe: Recipe, plan: Plan) -> Iterator[bool]:
 
     if run.has_progress():
         opening.check_same_recipe(run, recipe)
+        recipe.commits = run.recipe().commits  # The Hub may have moved on.
     inputs = gather_inputs(recipe)
     print(summary_text(inputs.data, inputs.chat, samples=0), flush=True)
     with run.locked():

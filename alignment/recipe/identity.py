@@ -10,7 +10,7 @@ from alignment.recipe.schema import Recipe
 # These say where and how a run is carried out or watched. They never change the weights that it ends with.
 _INCIDENTAL = (
     "hw", "hub", "eval", "report_to", "output_dir", "size", "model.name", "model.shape", "model.trust_remote_code",
-    "train.log_steps", "train.save_steps", "train.save_minutes", "train.keep_checkpoints", "published",
+    "train.log_steps", "train.save_steps", "train.save_minutes", "train.keep_checkpoints", "published", "commits",
 )  # fmt: skip
 
 

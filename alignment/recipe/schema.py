@@ -87,7 +87,7 @@ class Recipe:
     stage: str = "dpo"  # sft, reward, dpo, kto, rloo or grpo.
     size: str = ""  # The chosen file in recipes/size.
     method: str = "auto"  # full, lora, qlora, int8, freeze, galore or mezo; `auto`: the first of the first 3 that fits.
-    published: str | None = None  # The published run that this reproduces: a file in recipes/published.
+    published: str | None = None  # The published run that this reproduces: an id from `alignment list`, or a file.
     model: Model = field(default_factory=Model)
     lora: Lora = field(default_factory=Lora)
     quant: Quant = field(default_factory=Quant)
@@ -104,6 +104,7 @@ class Recipe:
     trl: dict[str, Any] = field(default_factory=dict)  # Any other field of the stage's TRL config.
     report_to: Any = None  # tensorboard, wandb, or a list of both.
     smoke: bool = False  # Rehearse for two steps on a tiny random model.
+    commits: dict[str, str] = field(default_factory=dict)  # What Hub names resolved to; a run writes them, to repeat it.
     output_dir: str | None = None  # Default: runs/STAGE-MODEL-ID.
 
     @property
