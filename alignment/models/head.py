@@ -33,24 +33,30 @@ def install_head(model: PreTrainedModel) -> None:
     softcap = getattr(model.config, "final_logit_softcapping", None)
 
     # The work happens inside the head's own call, where ZeRO-3 and FSDP have gathered its weight.
-    def head_forward(hidden: Tensor, targets: Tensor | None = None, statistics: bool = True) -> Any:
+    def head_forward(
+        hidden: Tensor, targets: Tensor | None = None, statistics: bool = True, temperature: float = 1.0
+    ) -> Any:
         if targets is None:
             return own_head_forward(hidden)
-        weight = head.weight
+        weight, cap = head.weight, softcap and softcap / temperature
+        if temperature != 1:
+            hidden = hidden / temperature
         hidden, targets = hidden.to(weight.device, compute_dtype(weight)), targets.to(weight.device)
         with torch.autocast(weight.device.type, enabled=False):
-            return _Score.apply(hidden, weight, targets, softcap, statistics, torch.is_grad_enabled())
+            return _Score.apply(hidden, weight, targets, cap, statistics, torch.is_grad_enabled())
 
     # `generate` reads this signature to learn which arguments the model takes.
     @functools.wraps(own_forward)
-    def forward(*args: Any, fused_lm_head: bool = False, statistics: bool = True, **kwargs: Any) -> Any:
+    def forward(
+        *args: Any, fused_lm_head: bool = False, statistics: bool = True, temperature: float = 1.0, **kwargs: Any
+    ) -> Any:
         if not fused_lm_head:
             return own_forward(*args, **kwargs)
         labels = kwargs.pop("labels")
         hidden = model.base_model(*args, **{**kwargs, "use_cache": False}).last_hidden_state
         rows, columns = scored_positions(labels)
         picked = hidden.flatten(0, 1).index_select(0, (rows * labels.shape[1] + columns).to(hidden.device))
-        scores = head(picked, labels[rows, columns + 1], statistics)
+        scores = head(picked, labels[rows, columns + 1], statistics, temperature)
         shape = (labels.shape[0], labels.shape[1] - 1)
         padded = [score.new_zeros(shape).index_put((rows, columns), score) for score in scores]
         return FusedCausalLMOutput(

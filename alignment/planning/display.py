@@ -27,7 +27,7 @@ def plan_text(recipe: Recipe, plan: Plan) -> str:
         "host RAM": f"{plan.host_ram_gib:.1f} GiB a node",
         "disk": f"{plan.checkpoint_gib:.2f} GiB a checkpoint, {plan.disk_gib:.2f} GiB at most, besides downloads",
         "steps": _steps(recipe, plan),
-        "time": _time(plan),
+        "time": "no estimate, since sampling decides it" if recipe.is_online else _time(plan),
     }
     memory = {name: f"{size:7.2f}" for name, size in plan.memory_gib.items()}
     if recipe.stage in ("dpo", "kto"):

@@ -64,6 +64,7 @@ def build(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, data: Prepared
             args=args,
             processing_class=chat.tokenizer,
             peft_config=lora_config(recipe, start),
+            **({"chat": chat} if recipe.is_online else {}),
         )
     except (ValueError, TypeError, NotImplementedError) as error:
         if not recipe.trl:

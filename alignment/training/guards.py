@@ -39,11 +39,15 @@ class Guards(TrainerCallback):
         overflowed = not 0 <= logs.get("grad_norm", 0) < math.inf
         skipped = args.fp16 and (overflowed or self.trainer.accelerator.optimizer_step_was_skipped)
         self._check_finite(step, logs["loss"], overflowed, skipped)
-        self._check_zero(step, logs["loss"])
+        online = self.trainer.recipe.is_online
+        if not online:  # There the loss is rightly 0, since advantages add up to 0.
+            self._check_zero(step, logs["loss"])
         if step == 1 and self.trainer.uses_reference:
             self._check_reference(logs)
-        self.updates += not skipped and logs["learning_rate"] > 0
-        if self.before and (self.updates >= STEPS_TO_MOVE or step == state.max_steps):
+        self.updates += not skipped and logs["learning_rate"] > 0 and logs.get("frac_reward_zero_std", 0) < 1
+        # An online stage has a guard of its own for a reward that never varies.
+        ended = step == state.max_steps and (self.updates or not online)
+        if self.before and (self.updates >= STEPS_TO_MOVE or ended):
             self._check_moved(step)
 
     def _overflow_cure(self) -> str:

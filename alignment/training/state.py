@@ -50,6 +50,7 @@ def save_state(trainer: StepTrainer, folder: Path) -> None:
             "scaler": scaler.state_dict() if scaler else None,
             "tokens_seen": trainer.tokens_seen,
             "reference": trainer.reference,
+            "carried": trainer.carried,
         }
         (folder / "state.json").write_text(json.dumps(state))
 
@@ -72,6 +73,7 @@ def load_state(trainer: StepTrainer, folder: Path) -> None:
     if trainer.accelerator.scaler and state["scaler"]:
         trainer.accelerator.scaler.load_state_dict(state["scaler"])
     trainer.tokens_seen, trainer.reference = state["tokens_seen"], state["reference"]
+    trainer.carried = state.get("carried", {})
 
 
 def _load_by_name(trainer: StepTrainer, folder: Path, values: dict[str, Any]) -> None:

@@ -42,6 +42,7 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
         self.first_step = 0
         self.reference: dict[str, float] = {}
         self.tokens_seen = 0
+        self.carried: dict[str, Any] = {}  # JSON values of a stage's own, which checkpoints keep.
         self._passes: list[tuple[dict[str, float], dict[str, int]]] = []
         with trl_private.no_reference_model(), trl_private.whole_token_tables(trl_arguments["model"]):
             super().__init__(train_dataset=rows, **trl_arguments)
@@ -122,6 +123,10 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
         total = self.total_counts(rows)[self.loss_unit]
         return [self.collate(own, total) for own in self.dealt(rows)[ranks.rank()]]
 
+    def seed_step(self) -> None:
+        """Seeding each step afresh leaves no random state to carry through a checkpoint."""
+        torch.manual_seed(hash((self.recipe.train.seed, self.state.global_step, ranks.rank())) % 2**63)
+
     # Trainer's hooks.
 
     def get_train_dataloader(self) -> DataLoader:
@@ -135,8 +140,7 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
         )
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
-        # Seeding each step afresh leaves no random state to carry through a checkpoint.
-        torch.manual_seed(hash((self.recipe.train.seed, self.state.global_step, ranks.rank())) % 2**63)
+        self.seed_step()
         return [next(epoch_iterator) for _ in range(num_batches)], None
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
@@ -169,12 +173,21 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
         for name in dict.fromkeys(name for metrics, _ in passes for name in metrics):
             unit = self.loss_unit if name == "loss" else self.metric_units.get(name, "rows")
             weighted = [(metrics[name], counts.get(unit, 0)) for metrics, counts in passes if name in metrics]
-            if name.startswith(("min_", "max_")):
-                result[name] = (min if name.startswith("min_") else max)(value for value, _ in weighted)
+            if extreme := _extreme(name):
+                result[name] = extreme(value for value, _ in weighted)
             else:
                 result[name] = sum(value * count for value, count in weighted) / sum(count for _, count in weighted)
         self.tokens_seen += sum(counts["tokens"] for _, counts in passes)
         return result | {"num_tokens": self.tokens_seen}
+
+
+def _extreme(metric: str) -> Any:
+    """`min` or `max`, for a metric whose name says that it is one."""
+    for function in (min, max):
+        word = function.__name__
+        if metric.startswith(f"{word}_") or metric.endswith((f"/{word}", f"_{word}")):
+            return function
+    return None
 
 
 class _Passes(torch.utils.data.Dataset):

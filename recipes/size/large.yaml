@@ -14,3 +14,9 @@ stages:
   kto:
     full: {train: {lr: 5.0e-7}}  # ContextualAI/HALOs @83d93ee
     adapter: {train: {lr: 5.0e-6}}  # Ours
+  rloo:  # Ours
+    full: {train: {lr: 5.0e-7}}
+    adapter: {train: {lr: 1.0e-5}}
+  grpo:  # Ours
+    full: {train: {lr: 5.0e-7}}
+    adapter: {train: {lr: 1.0e-5}}

@@ -14,3 +14,9 @@ stages:
   kto:
     full: {train: {lr: 1.0e-6}}
     adapter: {train: {lr: 1.0e-5}}
+  rloo:  # Ours
+    full: {train: {lr: 1.0e-6}}
+    adapter: {train: {lr: 1.0e-5}}
+  grpo:  # Ours
+    full: {train: {lr: 1.0e-6}}
+    adapter: {train: {lr: 1.0e-5}}

@@ -14,3 +14,9 @@ stages:
   kto:
     full: {train: {lr: 2.0e-7}}
     adapter: {train: {lr: 2.0e-6}}
+  rloo:  # Ours
+    full: {train: {lr: 3.0e-7}}
+    adapter: {train: {lr: 5.0e-6}}
+  grpo:  # Ours
+    full: {train: {lr: 3.0e-7}}
+    adapter: {train: {lr: 5.0e-6}}
