@@ -1,8 +1,7 @@
 """What a recipe starts from and trains on: the model's origin, its tokenizer, and the prepared rows."""
 
 import dataclasses
-import glob
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from filelock import FileLock
@@ -10,15 +9,16 @@ from filelock import FileLock
 from alignment.data.prepare import Prepared, open_prepared, prepare
 from alignment.data.tokenizer import Chat, load_chat
 from alignment.files import building
+from alignment.hub import fetch
 from alignment.paths import cache_dir
-from alignment.recipe.data_schema import Data
+from alignment.recipe.commits import commit_key
 from alignment.recipe.origin import Origin, resolve_origin
 from alignment.recipe.quantization import base_quantization
+from alignment.recipe.rehearsal import SMOKE_STEPS as SMOKE_STEPS
+from alignment.recipe.rehearsal import shrunk
 from alignment.recipe.schema import Recipe
 from alignment.recipe.shape import shape_from_config
 from alignment.runs import Run
-
-SMOKE_STEPS = 2
 
 
 @dataclass
@@ -26,19 +26,23 @@ class Inputs:
     origin: Origin
     chat: Chat
     data: Prepared
+    commits: dict[str, str] = field(default_factory=dict)  # Of what was read from the Hub.
 
 
 def gather_inputs(recipe: Recipe) -> Inputs:
     """Downloads a config, a tokenizer and data, and no weights."""
+    commits: dict[str, str] = {}
     if recipe.smoke:
         recipe = rehearsal(recipe)
         origin = _tiny_origin(recipe)
     else:
-        origin = resolve_origin(str(recipe.model.path), recipe.model.revision)
+        origin = _pinned_origin(recipe, commits)
     base_quantization(recipe, origin)
-    source, revision = (recipe.model.tokenizer, None) if recipe.model.tokenizer else origin.tokenizer_source()
+    named = recipe.model.tokenizer
+    source, revision = _pinned_tokenizer(named, recipe, commits) if named else origin.tokenizer_source()
     chat = load_chat(recipe, source, revision)
-    return Inputs(origin, chat, prepare(recipe, chat))
+    data = prepare(recipe, chat)
+    return Inputs(origin, chat, data, commits | _data_commits(recipe, data))
 
 
 def stored_inputs(run: Run) -> Inputs:
@@ -50,22 +54,49 @@ def stored_inputs(run: Run) -> Inputs:
 
 def rehearsal(recipe: Recipe) -> Recipe:
     """The recipe as `smoke=true` runs it: two steps of a tiny model, on the bundled data unless its own is local."""
-    paths = [str(source.path) for source in recipe.data.mix or [recipe.data]]
-    local = all(glob.glob(path) or Path(path).exists() for path in paths)  # noqa: PTH207
-    shape = shape_from_config(_tiny_origin(recipe).config)
-    train = dataclasses.replace(
-        recipe.train,
-        max_steps=SMOKE_STEPS,
-        warmup_steps=recipe.train.warmup_steps and 1,
-        max_length=min(recipe.train.max_length, shape.max_positions or recipe.train.max_length),
-    )
-    model = dataclasses.replace(recipe.model, tokenizer=None, shape=shape)
-    return dataclasses.replace(recipe, model=model, train=train, data=recipe.data if local else Data("bundled:demo"))
+    return shrunk(recipe, shape_from_config(_tiny_origin(recipe).config))
+
+
+def _pinned_origin(recipe: Recipe, commits: dict[str, str]) -> Origin:
+    """The starting model at the recipe's commits, if it has any. What was read is entered in `commits`."""
+    path, key = str(recipe.model.path), commit_key(str(recipe.model.path), recipe.model.revision)
+    origin = resolve_origin(path, recipe.commits.get(key, recipe.model.revision))
+    if commit := origin.adapter_revision if origin.adapter else origin.revision:
+        commits[key] = commit
+    if origin.adapter and origin.revision:
+        # Few adapters name the commit of their base.
+        base = resolve_origin(origin.base, recipe.commits.get(f"{key} base", origin.revision))
+        origin = dataclasses.replace(origin, revision=base.revision, config=base.config)
+        commits[f"{key} base"] = str(base.revision)
+    return origin
+
+
+def _pinned_tokenizer(source: str, recipe: Recipe, commits: dict[str, str]) -> tuple[str, str | None]:
+    key = commit_key(source, None)
+    if not Path(source).exists() and (file := fetch(source, "tokenizer_config.json", recipe.commits.get(key))):
+        commits[key] = file.parent.name
+        return source, commits[key]
+    return source, None
+
+
+def _data_commits(recipe: Recipe, data: Prepared) -> dict[str, str]:
+    parts, commits = data.summary["sources"], {}
+    # The training parts come first, one for each source.
+    for source, part in zip(recipe.data.mix or [recipe.data], parts, strict=False):
+        commits[commit_key(str(source.path), source.revision, data=True)] = part["revision"]
+        if source.eval_path not in (None, source.path):
+            starts = (f"{source.eval_path} [", f"{source.eval_path}/")
+            held = (each for each in parts if each["split"] == "eval" and each["name"].startswith(starts))
+            commits[commit_key(str(source.eval_path), None, data=True)] = next(held, {}).get("revision")
+    return {key: commit for key, commit in commits.items() if commit}
 
 
 def _tiny_origin(recipe: Recipe) -> Origin:
     from alignment.models.tiny import write_tiny
 
+    earlier = Run(str(recipe.model.path))
+    if earlier.exists() and earlier.recipe().smoke:
+        return resolve_origin(str(earlier.folder))
     assert recipe.model.shape is not None, "compose fills it in"
     family, tied = recipe.model.shape.family, recipe.model.shape.tied_embeddings
     folder = cache_dir("tiny") / f"{family}-{'tied' if tied else 'untied'}"

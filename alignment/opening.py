@@ -11,6 +11,7 @@ from alignment.files import building, write_atomically
 from alignment.inputs import Inputs
 from alignment.models.fingerprint import fingerprint
 from alignment.planning.plan import Plan
+from alignment.recipe import published
 from alignment.recipe.identity import experiment
 from alignment.recipe.schema import Recipe
 from alignment.recipe.typed import to_yaml
@@ -51,7 +52,7 @@ def create(run: Run, recipe: Recipe, plan: Plan, inputs: Inputs) -> None:
         shutil.copytree(inputs.data.folder, folder, dirs_exist_ok=True)
     with building(run.tokenizer) as folder:
         inputs.chat.tokenizer.save_pretrained(folder)
-    write_atomically(run.recipe_file, to_yaml(recipe))
+    write_atomically(run.recipe_file, to_yaml(dataclasses.replace(recipe, commits=inputs.commits)))
     link = {"stage": recipe.stage, "method": recipe.method, "experiment_id": plan.experiment_id}
     run.update(
         status="running",
@@ -61,6 +62,7 @@ def create(run: Run, recipe: Recipe, plan: Plan, inputs: Inputs) -> None:
         data_sources=inputs.data.folder.name,
         tokens={"stop_ids": inputs.chat.stop_ids, "new_ids": inputs.chat.new_ids},
         origin=dataclasses.asdict(inputs.origin),
+        commits=inputs.commits,
         weights=fingerprint(inputs.origin),
         chain=[*inputs.origin.chain, {**link, "from": recipe.model.path}],
     )
@@ -80,8 +82,10 @@ def set_out(run: Run, recipe: Recipe, plan: Plan) -> None:
     run.clear_leftovers()
     earlier = run.record().get("deviations", []) if checkpoint else []
     deviations = list(dict.fromkeys([*earlier, *plan.deviations]))
-    write_atomically(run.recipe_file, to_yaml(recipe))
+    write_atomically(run.recipe_file, to_yaml(dataclasses.replace(recipe, commits=run.record().get("commits", {}))))
     write_json(run.plan_file, plan.to_dict())
+    if recipe.published or run.record().get("published"):
+        run.update(published=published.record(recipe))
     run.update(status="running", error=None, deviations=deviations, resumes_from=checkpoint and checkpoint.folder.name)
 
 

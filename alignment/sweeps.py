@@ -17,7 +17,7 @@ def sweep(request: Request) -> int:
     worst = 0
     for number, (name, each) in enumerate(runs.items(), 1):
         print(f"\nRun {number} of {len(runs)}: {name}", flush=True)
-        status = _run(each)
+        status = run_apart(each)
         if status not in (0, 1, 2):
             return STOPPED
         worst = max(worst, status)
@@ -41,7 +41,7 @@ def expand(request: Request) -> dict[str, Request]:
     return {name: each.adding(f"output_dir={folders[name] / names[name]}") for name, each in runs.items()}
 
 
-def _run(request: Request) -> int:
+def run_apart(request: Request) -> int:
     """In a process of its own, since libraries keep state and memory from one run to the next."""
     command = [sys.executable, "-m", "alignment", *request.arguments()]
     child = subprocess.Popen(command, start_new_session=True, preexec_fn=signals.die_with_parent)

@@ -23,6 +23,10 @@ def register(commands: Commands) -> None:
         add_recipe(sub)
         sub.add_argument("--multirun", "-m", action="store_true", help="run every combination of key=a,b values")
         sub.add_argument("--slurm", type=Path, metavar="FILE", help="write a script for sbatch instead of training")
+    sub = commands.add("pipeline", _pipeline, "train a model's stages one after another; dpo.KEY=value reaches one")
+    sub.set_defaults(stage="sft")
+    add_recipe(sub)
+    sub.add_argument("--plan", action="store_true", help="print each stage's plan and command, and train nothing")
 
 
 def _train(args: argparse.Namespace) -> int:
@@ -33,3 +37,9 @@ def _train(args: argparse.Namespace) -> int:
     if by_hand.is_launched():
         return by_hand.train(request_of(args))
     return sweeps.sweep(request_of(args)) if args.multirun else jobs.train(request_of(args))
+
+
+def _pipeline(args: argparse.Namespace) -> int:
+    from alignment import pipeline
+
+    return pipeline.preview(request_of(args)) if args.plan else pipeline.train(request_of(args))

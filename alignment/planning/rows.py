@@ -1,18 +1,14 @@
 """About how many rows a recipe trains on, without downloading or tokenizing them. A run counts them exactly."""
 
+import functools
 from pathlib import Path
+
+import yaml
 
 from alignment.paths import shipped
 from alignment.recipe.data_schema import Source
 from alignment.recipe.schema import Recipe
 
-# Rows of a split, and whether they are pairs. Source: the sizes that `datasets` prints for these sets, in public logs.
-_ON_THE_HUB = {
-    ("HuggingFaceH4/ultrachat_200k", "train_sft"): (207865, False),
-    ("HuggingFaceH4/ultrafeedback_binarized", "train_prefs"): (61135, True),
-    ("Anthropic/hh-rlhf", "train"): (160800, True),
-    ("trl-lib/kto-mix-14k", "train"): (13500, False),
-}
 _SAMPLE_BYTES = 2**24  # Lines in the rest of a larger file are taken to be as long as in this much.
 
 
@@ -37,7 +33,7 @@ def _size(source: Source) -> tuple[int, bool] | None:
     bundled = shipped("recipes") / "data" / f"{path.removeprefix('bundled:')}.jsonl"
     file = bundled if path.startswith("bundled:") else Path(path)
     if file.suffix != ".jsonl":
-        return None if source.config or source.data_dir else _ON_THE_HUB.get((path, source.split or "train"))
+        return None if source.config or source.data_dir else _on_the_hub().get((path, source.split or "train"))
     try:
         with file.open("rb") as stream:
             sample = stream.read(_SAMPLE_BYTES)
@@ -45,3 +41,14 @@ def _size(source: Source) -> tuple[int, bool] | None:
         return (round(len(lines) * file.stat().st_size / len(sample)), b'"rejected"' in lines[0]) if lines else None
     except OSError:  # Reading the data reports this, with its cure.
         return None
+
+
+@functools.cache
+def _on_the_hub() -> dict[tuple[str, str], tuple[int, bool]]:
+    """By id and split, from `about` in the shipped data files: the rows, and whether they are pairs."""
+    files = [yaml.safe_load(file.read_text()) for file in (shipped("recipes") / "data").glob("*.yaml")]
+    return {
+        (each["path"], each["split"]): (each["about"]["rows"], each["about"]["pairs"])
+        for each in files
+        if "about" in each
+    }

@@ -1,8 +1,8 @@
 """Layers the groups and the user's values into one checked Recipe.
 
-From weakest to strongest: stage, size, method, data, model, hardware, the user's recipe file, the command line.
-A group's file may hold `stages: {STAGE or all: ...}`, and `full:` and `adapter:` blocks, which apply when they match.
-A `methods: {METHOD: ...}` block applies on top of every group's other values.
+From weakest to strongest: stage, size, method, data, model, hardware, the published run, the user's recipe file, the
+command line. A group's file may hold `stages: {STAGE or all: ...}`, and `full:` and `adapter:` blocks, which apply
+when they match. A `methods: {METHOD: ...}` block applies on top of every group's other values.
 """
 
 from dataclasses import dataclass, field, replace
@@ -14,14 +14,18 @@ from alignment.recipe import overrides
 from alignment.recipe.checks import check_recipe
 from alignment.recipe.groups import GROUPS, Groups
 from alignment.recipe.origin import resolve_origin
+from alignment.recipe.overlays import Overlay, chain, load_overlay
 from alignment.recipe.schema import ADAPTER_METHODS, METHODS, STAGES, Recipe
 from alignment.recipe.shape import shape_from_config
 from alignment.recipe.typed import merged, nested, to_recipe
 
 Layer = dict[str, Any]
 DEFAULT_MODEL = "demo"
+DEFAULT_PIPELINE = ("sft", "dpo")
 # Facts about one particular model or data set, which must not carry over to another path.
 _TIED_TO_PATH = {"model": ("shape", "revision", "tokenizer"), "data": ("revision",)}
+_ROW_RULES = ("keep", "system", "overlong")
+_COUNTS = (("train", "epochs", "max_steps"), ("train", "warmup_ratio", "warmup_steps"))
 
 
 @dataclass
@@ -34,48 +38,38 @@ class Request:
     recipe_file: str | None = None
 
     def compose(self, method: str | None = None) -> Recipe:
-        groups = Groups(self.config_dirs)
-        chosen, user = _split_choices(groups, self._user_layers(groups))
-        if chosen.get("stage", self.stage) != self.stage:
-            raise UserError(f"The recipe is for stage {chosen['stage']}. Run `alignment {chosen['stage']}` with it.")
-        method = method or chosen.get("method", "auto")
-
-        # The size's defaults depend on the model, which may be known only by its path, and MeZO's on `mezo.lora`.
-        draft, model_size = self._layered(groups, chosen, user, method, None, method in ADAPTER_METHODS)
-        shape = draft.model.shape or shape_from_config(_origin_config(draft))
-        size = chosen.get("size") or (model_size if draft.model.shape else None) or _size_of(groups, shape.parameters)
-        recipe, _ = self._layered(groups, chosen, user, method, size, draft.uses_adapter)
-        recipe.model.shape = shape
-        if shape.max_positions and "max_length" not in merged(*user).get("train", {}):
-            recipe.train.max_length = min(recipe.train.max_length, shape.max_positions)
+        recipe = self.unchecked(method)
         check_recipe(recipe)
         return recipe
 
-    def _layered(
-        self, groups: Groups, chosen: dict[str, str], user: list[Layer], method: str, size: str | None, adapter: bool
-    ) -> tuple[Recipe, str | None]:
-        """The recipe, and the size that its model's file names."""
+    def unchecked(self, method: str | None = None) -> Recipe:
+        """Typed, but perhaps lacking what only the user can give, such as a reward."""
+        layers = self._layers()
+        if layers.overlay and layers.overlay.stage != self.stage:
+            raise UserError(_wrong_stage(layers.groups, layers.overlay, self.stage))
+        if (stage := layers.chosen.get("stage", self.stage)) != self.stage:
+            raise UserError(f"The recipe is for stage {stage}. Run `alignment {stage}` with it.")
+        method = method or layers.chosen.get("method", "auto")
 
-        def expand(layer: Layer) -> Layer:
-            return _expand(layer, self.stage, method, "adapter" if adapter else "full")
-
-        stage = expand(groups.load("stage", self.stage))
-        sized = expand(groups.load("size", size)) if size else {}
-        sized.pop("max_parameters", None)
-        model = expand(_model_layer(groups, chosen.get("model"), _sets_path(user, "model")))
-        model_size, model_data, stage_data = model.pop("size", None), _pop_choice(model), _pop_choice(stage)
-        data = chosen.get("data") or (None if _sets_path(user, "data") else model_data or stage_data)
-        values = _settled(
-            stage,
-            sized,
-            expand(groups.load("method", method)),
-            expand(groups.load("data", data)) if data else {},
-            model,
-            _hardware_layer(groups, chosen.get("hw", "auto")),
+        # The size's defaults depend on the model, which may be known only by its path, and MeZO's on `mezo.lora`.
+        draft, model_size = layers.stacked(self.stage, method, None, method in ADAPTER_METHODS)
+        shape = draft.model.shape or shape_from_config(_origin_config(draft))
+        size = layers.chosen.get("size") or (model_size if draft.model.shape else None)
+        recipe, _ = layers.stacked(
+            self.stage, method, size or _size_of(layers.groups, shape.parameters), draft.uses_adapter
         )
-        for layer in user:
-            values = _apply(values, _settled(expand(layer)))
-        return to_recipe(merged(values, {"stage": self.stage, "method": method, "size": size or ""})), model_size
+        recipe.model.shape = shape
+        if shape.max_positions and "max_length" not in merged(*layers.user).get("train", {}):
+            recipe.train.max_length = min(recipe.train.max_length, shape.max_positions)
+        return recipe
+
+    def pipeline(self) -> dict[str, str | None]:
+        """The stages that lead to the chosen published run, each with its own; otherwise the model's stages."""
+        layers = self._layers()
+        if layers.overlay:
+            return {each.stage: each.name for each in chain(layers.groups, layers.overlay.name)}
+        model = layers.groups.load("model", layers.chosen["model"]) if "model" in layers.chosen else {}
+        return dict.fromkeys(model.get("model", {}).get("pipeline") or DEFAULT_PIPELINE)
 
     def adding(self, *more: str) -> "Request":
         return replace(self, overrides=[*self.overrides, *more])
@@ -84,6 +78,22 @@ class Request:
         """What follows `alignment` in a command that asks for this."""
         flags = [f"--config-dir={folder}" for folder in self.config_dirs]
         return [self.stage, *self.overrides, *flags, *([f"--recipe={self.recipe_file}"] if self.recipe_file else [])]
+
+    def _layers(self) -> "_Layers":
+        groups = Groups(self.config_dirs)
+        chosen, user = _split_choices(groups, self._user_layers(groups))
+        if "published" not in chosen:
+            return _Layers(groups, chosen, user)
+        overlay = load_overlay(groups, chosen["published"])
+        groups = Groups((*self.config_dirs, *overlay.config_dirs))
+        own, (values,) = _split_choices(groups, [overlay.recipe])
+        # What it says of its own model and data does not hold for the user's. How rows are treated does.
+        if chosen.get("model", own.get("model")) != own.get("model"):
+            values.pop("model", None)
+        if chosen.get("data", None if _sets_path(user, "data") else own.get("data", "")) != own.get("data", ""):
+            own.pop("data", None)
+            values["data"] = {key: value for key, value in values.get("data", {}).items() if key in _ROW_RULES}
+        return _Layers(groups, own | chosen, user, overlay, values)
 
     def _user_layers(self, groups: Groups) -> list[Layer]:
         layers = []
@@ -101,12 +111,73 @@ class Request:
         return [*layers, typed]
 
 
+@dataclass
+class _Layers:
+    groups: Groups
+    chosen: dict[str, str]
+    user: list[Layer]
+    overlay: Overlay | None = None
+    published: Layer = field(default_factory=dict)  # The overlay's values.
+
+    def stacked(self, stage: str, method: str, size: str | None, adapter: bool) -> tuple[Recipe, str | None]:
+        """The recipe, and the size that its model's file names."""
+        groups, chosen, given = self.groups, self.chosen, [self.published, *self.user]
+
+        def expand(layer: Layer) -> Layer:
+            return _expand(layer, stage, method, "adapter" if adapter else "full")
+
+        staged = expand(groups.load("stage", stage))
+        sized = expand(groups.load("size", size)) if size else {}
+        sized.pop("max_parameters", None)
+        model = expand(_model_layer(groups, chosen.get("model"), _sets_path(given, "model")))
+        model_size, model_data, stage_data = model.pop("size", None), _pop_choice(model), _pop_choice(staged)
+        data = chosen.get("data") or (None if _sets_path(given, "data") else model_data or stage_data)
+        source = expand(groups.load("data", data)) if data else {}
+        source.get("data", {}).pop("about", None)
+        published = _settled(expand(self.published))
+        if self.overlay and _kind(method) != _kind(self.overlay.recipe["method"]):
+            published.get("train", {}).pop("lr", None)
+        hardware = _hardware_layer(groups, chosen.get("hw", "auto"))
+        values = _settled(staged, sized, expand(groups.load("method", method)), source, model, hardware)
+        user = [_settled(expand(layer)) for layer in self.user]
+        values = _yielding(merged(values, published), merged(*user), bool(self.overlay))
+        for layer in user:
+            values = _apply(values, layer)
+        name = self.overlay.name if self.overlay else None
+        values = merged(values, {"stage": stage, "method": method, "size": size or "", "published": name})
+        return to_recipe(values), model_size
+
+
+def _kind(method: str) -> str:
+    """Methods of one kind take the same learning rate."""
+    return "adapter" if method in ADAPTER_METHODS else "full" if method == "auto" else method
+
+
+def _wrong_stage(groups: Groups, overlay: Overlay, stage: str) -> str:
+    earlier = next((each for each in chain(groups, overlay.name) if each.stage == stage), None)
+    return (
+        f"published={overlay.id} is a run of {overlay.stage}, not of {stage}. Give it to `alignment {overlay.stage}`"
+        + (f", or take published={earlier.id} for the {stage} run before it." if earlier else ".")
+    )
+
+
+def _yielding(values: Layer, user: Layer, published: bool) -> Layer:
+    """A count in a file gives way to the share that the user asks for, which it would otherwise silence."""
+    for section, share, count in (*_COUNTS, *([("data", "eval_fraction", "eval_rows")] if published else [])):
+        if isinstance(user.get(section), dict) and share in user[section]:
+            values = merged(values, {section: {count: None}})
+    return values
+
+
 def _split_choices(groups: Groups, layers: list[Layer]) -> tuple[dict[str, str], list[Layer]]:
     """Separate `group: choice` from values. A choice replaces what earlier layers said about its group."""
     chosen: dict[str, str] = {}
     values: list[Layer] = []
     for layer in layers:
         layer = {str(key).strip().lower(): value for key, value in layer.items()}
+        if layer.get("published", "") is None:
+            del layer["published"]
+            chosen.pop("published", None)
         for group in GROUPS:
             if group in layer and not isinstance(layer[group], dict):
                 chosen[group] = groups.spelled(group, layer.pop(group))
@@ -158,6 +229,7 @@ def _model_layer(groups: Groups, choice: str | None, has_path: bool) -> Layer:
     layer = groups.load("model", choice or DEFAULT_MODEL)
     model = layer.setdefault("model", {})
     model["name"] = choice or DEFAULT_MODEL
+    model.pop("pipeline", None)
     layer.update({key: model.pop(key) for key in ("size", "stages", "methods", "full", "adapter") if key in model})
     return layer
 

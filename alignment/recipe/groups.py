@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from alignment.errors import UserError, suggest
 from alignment.paths import shipped
 
-GROUPS = ("stage", "size", "model", "method", "data", "hw")
+GROUPS = ("stage", "size", "model", "method", "data", "hw", "published")
 _LARGEST_FILE = 1 << 20
 
 

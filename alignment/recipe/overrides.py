@@ -11,7 +11,9 @@ from alignment.errors import UserError
 
 # Paths and names arrive as typed, although Hydra's grammar would want quotes around `=`, `,`, `(` or `~`.
 _TEXT_KEYS = {"output_dir", "model.path", "model.tokenizer", "model.template", "model.revision", "data.path"}
-_TEXT_KEYS |= {"data.revision", "data.split", "data.eval_split"}
+_TEXT_KEYS |= {"data.revision", "data.split", "data.eval_split", "data.eval_path", "published"}
+_TEXT_KEYS |= {"eval.judge", "eval.judge_label", "eval.judge_model", "online.reward", "online.reward_label"}
+_TEXT_KEYS |= {"online.vllm_url"}
 
 
 def parse(overrides: list[str]) -> dict[str, Any]:

@@ -2,3 +2,4 @@
 path: Anthropic/hh-rlhf
 split: train
 eval_split: test
+about: {rows: 160800, pairs: true}  # For planning. As `datasets` prints the split, in public logs.

@@ -1,0 +1,216 @@
+"""`alignment pipeline`: a model's stages one after another, each a run that starts from the one before."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import shlex
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from alignment import by_hand, jobs
+from alignment.errors import UserError, suggest
+from alignment.planning.display import plan_summary
+from alignment.planning.plan import Plan
+from alignment.planning.planner import choose
+from alignment.recipe import overrides, published
+from alignment.recipe.compose import Request
+from alignment.recipe.identity import experiment_id
+from alignment.recipe.origin import Origin
+from alignment.recipe.quantization import base_quantization
+from alignment.recipe.rehearsal import has_local_data
+from alignment.recipe.schema import ONLINE_STAGES, STAGES, Recipe
+from alignment.runs import Run
+from alignment.sweeps import run_apart
+
+# Later stages get these from the run before them.
+_FIRST_ONLY = ("model.path", "model.revision", "model.tokenizer", "model.template", "model.shape")
+_LAST_ONLY = ("hub.push",)
+# Where the runs are taken to be while planning. Nothing is there, so nothing is read from a run that is unfinished.
+_AHEAD = Path("/dev/null")
+
+
+@dataclass
+class Stage:
+    request: Request
+    fed: dict[str, str]  # The keys that name an earlier run, each with that run's stage.
+    fixed: list[str]  # What makes it compose before that run exists, and keeps a rehearsal's real plan real.
+    has_own_folder: bool
+    recipe: Recipe = field(default_factory=Recipe)
+
+    def reading(self, folders: dict[str, Path]) -> Request:
+        return self.request.adding(*(f"{key}={folders[stage]}" for key, stage in self.fed.items()))
+
+    def ahead(self) -> Request:
+        return self.reading({stage: _AHEAD / stage for stage in STAGES}).adding(*self.fixed)
+
+
+def train(request: Request) -> int:
+    """Ends with the first stage that fails or is stopped. The same command goes on from it."""
+    if by_hand.is_launched():
+        raise UserError("A pipeline starts its own ranks. Run it without a launcher, with hw.devices=N.")
+    stages = lay_out(request)
+    runs = requests(stages)
+    if any(stage.recipe.hw.nodes > 1 and not stage.recipe.smoke for stage in stages.values()):
+        raise UserError("A pipeline runs on one node. Add --plan for each stage's command, and start those on several.")
+    _check(stages, runs)
+    for number, (name, each) in enumerate(runs.items(), 1):
+        print(f"\nStage {number} of {len(runs)}: {name}", flush=True)
+        if status := run_apart(each):
+            if status in (1, 2):
+                print(f"The pipeline ended at {name}. Its finished stages are kept for the next try.")
+            return status if status in (1, 2) else jobs.STOPPED
+    print("\nThe pipeline has finished.")
+    for name, each in runs.items():
+        run = Run(_folder_of(each))
+        verdict = json.loads(run.eval_file.read_text()).get("verdict") if run.eval_file.is_file() else None
+        print(f"  {name}: {run.model}" + (f" ({verdict})" if verdict else ""))
+    return 0
+
+
+def preview(request: Request) -> int:
+    stages = lay_out(request)
+    runs, fits = requests(stages), True
+    for name, stage in stages.items():
+        with _at(name):
+            recipe, plan = choose(stage.ahead().compose)
+        print(_summary(stage, recipe, plan) if plan.fits else f"{name} does not fit: {plan.refusal}")
+        print(f"Command: {shlex.join(['alignment', *runs[name].arguments()])}\n")
+        fits &= plan.fits
+    return 0 if fits else 2
+
+
+def lay_out(request: Request) -> dict[str, Stage]:
+    """Every stage, composed. `stages=[a,b]` chooses them, and `STAGE.key=value` reaches one alone."""
+    typed = [(*_addressed(text), text) for text in request.overrides]
+    wanted = [text.partition("=")[2] for owner, key, text in typed if (owner, key) == (None, "stages")]
+    shared = {text: key for owner, key, text in typed if owner is None and key != "stages"}
+    chain = _chosen(dataclasses.replace(request, overrides=list(shared)).pipeline(), wanted[-1] if wanted else None)
+    for owner, _, text in typed:
+        if owner and owner not in chain:
+            raise UserError(
+                f"'{text}' is for {owner}, and the stages are {', '.join(chain)}. Remove it, or set stages."
+            )
+    stages: dict[str, Stage] = {}
+    for name, run in chain.items():
+        own = {text.lstrip("+").replace(f"{name}.", "", 1): key for owner, key, text in typed if owner == name}
+        fed = _feeders(name, list(stages), {*own.values(), *({"online.reward"} & {*shared.values()})})
+        texts = [
+            text
+            for text, key in shared.items()
+            if key != "published"
+            and not (key.startswith(_FIRST_ONLY) and "model.path" in fed)
+            and not (key in _LAST_ONLY and name != list(chain)[-1])
+            and not (key.startswith("online.") and name not in ONLINE_STAGES and {*chain} & {*ONLINE_STAGES})
+        ]
+        each = dataclasses.replace(
+            request, stage=name, overrides=[*texts, *([f"published={run}"] if run else []), *own]
+        )
+        fixed = _shape_of(stages[fed["model.path"]].recipe) if "model.path" in fed else []
+        stages[name] = stage = Stage(each, fed, fixed, "output_dir" in own.values())
+        with _at(name):
+            stage.recipe = stage.ahead().compose()
+    if len({stage.recipe.smoke for stage in stages.values()}) > 1:
+        raise UserError("Only some stages are rehearsals. Give smoke=true to all of them, or to none.")
+    return stages
+
+
+def requests(stages: dict[str, Stage]) -> dict[str, Request]:
+    """What each stage runs: in a folder of its name under output_dir, unless it has an output_dir of its own."""
+    first = next(iter(stages.values())).recipe
+    ids = "".join(experiment_id(stage.recipe) for stage in stages.values())
+    tag = f"smoke-{time.strftime('%Y%m%d-%H%M%S')}" if first.smoke else hashlib.sha256(ids.encode()).hexdigest()[:8]
+    model = Path(str(first.model.path)).name if first.model.name == "custom" else first.model.name
+    folders: dict[str, Path] = {}
+    runs = {}
+    for name, stage in stages.items():
+        root = Path(stage.recipe.output_dir or Path("runs", f"pipeline-{model}-{tag}")).expanduser().resolve()
+        if Run(root).exists() and not stage.has_own_folder:
+            raise UserError(f"'{root}' holds a single run. Choose another output_dir for the pipeline.")
+        folder = root if stage.has_own_folder else root / name
+        if folder in folders.values():
+            raise UserError(f"Two stages would write to '{folder}'. Give each an output_dir of its own.")
+        runs[name] = stage.reading(folders).adding(*(stage.fixed if first.smoke else []), f"output_dir={folder}")
+        folders[name] = folder
+    return runs
+
+
+def _check(stages: dict[str, Stage], runs: dict[str, Request]) -> None:
+    """Refuses now what a later stage would refuse only after the earlier ones had trained."""
+    from alignment.data.sources import resolve
+
+    quantized: dict[str, dict | None] = {}
+    summaries = []
+    for name, stage in stages.items():
+        with _at(name):
+            ahead = stage.ahead().adding(f"output_dir={_folder_of(runs[name])}")
+            recipe, plan = choose(ahead.compose) if stage.recipe.smoke else jobs.decide(ahead)[1:]
+            earlier = quantized.get(stage.fed.get("model.path", ""))
+            kept = base_quantization(recipe, Origin("", quantization=earlier))
+            quantized[name] = kept if recipe.uses_adapter else None
+            if not recipe.smoke or has_local_data(recipe):
+                for source in recipe.data.mix or [recipe.data]:
+                    resolve(source)
+        summaries.append(_summary(stage, recipe, plan))
+    print(f"Pipeline: {', then '.join(stages)}")
+    if not recipe.smoke:
+        print("\n".join(summaries))
+
+
+def _summary(stage: Stage, recipe: Recipe, plan: Plan) -> str:
+    own = tuple(f"{published.OVERRIDE}{key}=" for key in stage.fed)
+    deviations = [line for line in plan.deviations if not line.startswith(own)]
+    text = plan_summary(recipe, dataclasses.replace(plan, deviations=deviations))
+    for earlier in stage.fed.values():
+        text = text.replace(str(_AHEAD / earlier), f"the {earlier} run")
+    return text
+
+
+def _addressed(text: str) -> tuple[str | None, str]:
+    """The stage that an override is for, if it is for one, and its key."""
+    key = text.partition("=")[0].lstrip("+~")
+    stage, dot, rest = key.partition(".")
+    return (stage, rest) if dot and stage in STAGES else (None, key)
+
+
+def _chosen(chain: dict[str, str | None], wanted: str | None) -> dict[str, str | None]:
+    names = list(chain) if wanted is None else [name.strip().lower() for name in wanted.strip("[]").split(",")]
+    for name in names:
+        if name not in STAGES:
+            raise UserError(f"There is no stage '{name}'. {suggest(name, STAGES)}")
+        if names.count(name) > 1:
+            raise UserError(f"stages names {name} twice. Run it again afterwards, with model.path set to the last run.")
+    if any(chain.values()) and names != [name for name in chain if name in names]:
+        raise UserError(
+            f"This published pipeline is {', then '.join(chain)}. Choose stages among those, in that order."
+        )
+    return {name: chain.get(name) for name in names}
+
+
+def _feeders(name: str, earlier: list[str], given: set[str]) -> dict[str, str]:
+    """A reward model is not a policy: the stage after it starts from the one before it."""
+    policies = [stage for stage in earlier if stage != "reward"]
+    fed = {"model.path": policies[-1]} if policies else {}
+    if name in ONLINE_STAGES and "reward" in earlier:
+        fed["online.reward"] = "reward"
+    return {key: stage for key, stage in fed.items() if key not in given}
+
+
+def _shape_of(recipe: Recipe) -> list[str]:
+    assert recipe.model.shape is not None
+    values = dataclasses.asdict(recipe.model.shape)
+    return [f"model.shape={{{','.join(f'{key}:{json.dumps(value)}' for key, value in values.items())}}}"]
+
+
+def _folder_of(request: Request) -> str:
+    return overrides.parse(request.overrides)["output_dir"]
+
+
+@contextlib.contextmanager
+def _at(stage: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"At the {stage} stage: {error} ({stage}.KEY=value reaches this stage alone.)") from None

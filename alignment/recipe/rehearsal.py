@@ -1,0 +1,29 @@
+"""What `smoke=true` makes of a recipe."""
+
+import dataclasses
+import glob
+from pathlib import Path
+
+from alignment.recipe.data_schema import Data
+from alignment.recipe.schema import Recipe
+from alignment.recipe.shape import Shape
+
+SMOKE_STEPS = 2
+
+
+def shrunk(recipe: Recipe, shape: Shape) -> Recipe:
+    """Two steps of a model of this shape, on the bundled data unless the recipe's own is local."""
+    train = dataclasses.replace(
+        recipe.train,
+        max_steps=SMOKE_STEPS,
+        warmup_steps=recipe.train.warmup_steps and 1,
+        max_length=min(recipe.train.max_length, shape.max_positions or recipe.train.max_length),
+    )
+    model = dataclasses.replace(recipe.model, tokenizer=None, shape=shape)
+    data = recipe.data if has_local_data(recipe) else Data("bundled:demo")
+    return dataclasses.replace(recipe, model=model, train=train, data=data)
+
+
+def has_local_data(recipe: Recipe) -> bool:
+    paths = [str(source.path) for source in recipe.data.mix or [recipe.data]]
+    return all(glob.glob(path) or Path(path).exists() for path in paths)  # noqa: PTH207

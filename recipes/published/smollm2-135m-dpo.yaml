@@ -1,0 +1,11 @@
+defaults: [shared/smollm2_dpo@_here_, _self_]
+title: SmolLM2-135M DPO
+after: [smollm2-135m-sft]
+recipe:
+  stage: dpo
+  method: full
+  model: smollm2_135m
+results:
+  - {name: IFEval, value: 29.9}
+notes:
+  - The card's MT-Bench figure is beyond the end of that scale, and is left out.
