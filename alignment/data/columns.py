@@ -82,7 +82,7 @@ def mapped_names(columns: Columns) -> set[str]:
 
 @dataclass
 class Layout:
-    shape: str  # pair, contest, single or text.
+    shape: str  # pair, contest, single, text or prompts.
     roles: dict[str, list[str]]  # Role to the columns that play it, as the file spells them.
     unused: list[str]
     rated: bool = False  # The label is a rating, so that a higher one is better.
@@ -95,6 +95,8 @@ class Layout:
             name = "two answers and a winner" if judge == "winner" else f"answers with {judge}"
         elif self.shape == "text":
             name = "plain text"
+        elif self.shape == "prompts":
+            name = "prompts"
         elif "label" in self.roles:
             name = "rated answers"
         else:
@@ -102,19 +104,13 @@ class Layout:
         used = [role if names == [role] else f"{role}={'+'.join(names)}" for role, names in self.roles.items()]
         return f"{name} ({', '.join(used)})"
 
+    def prompt_columns(self) -> set[str]:
+        return {name for role in (*_CONTEXT, "text", "split") for name in self.roles.get(role, [])}
+
 
 def recognise(names: list[str], sample: list[dict[str, Any]], columns: Columns) -> Layout:
     """The one reading of a table with these columns. `sample` holds some of its rows."""
-    given = {
-        role: [_find(role, str(name), names, sample) for name in as_list(value) if name != ""]
-        for role, value in dataclasses.asdict(columns).items()
-        if value is not None
-    }
-    free = [name for name in names if not any(name in taken for taken in given.values())]
-    found: dict[str, list[str]] = {}
-    for name in free:
-        if (role := _role(name)) and given.get("label" if role == "rating" else role) != []:
-            found.setdefault(role, []).append(name)
+    given, found, free = _candidates(names, sample, columns)
     shape = _shape(given, found, free, names)
 
     def one(role: str, *kinds: str) -> list[str]:
@@ -136,9 +132,57 @@ def recognise(names: list[str], sample: list[dict[str, Any]], columns: Columns) 
         roles["scores"] = given["scores"] if "scores" in given else _pair_scores(names, sample)
     roles = {role: taken for role, taken in roles.items() if taken}
     _check_complete(shape, roles, names)
-    used = {name.partition(".")[0] for taken in roles.values() for name in taken} | set().union(*roles.values())
     rated = "label" in roles and (bool(given.get("scores")) or _role(roles["label"][0]) == "rating")
-    return Layout(shape, roles, [name for name in names if name not in used], rated)
+    return Layout(shape, roles, _unused(names, roles), rated)
+
+
+def recognise_prompts(names: list[str], sample: list[dict[str, Any]], columns: Columns) -> Layout:
+    """The same for a stage that ignores answers, and so need not tell which column holds them or which is better."""
+    given, found, _ = _candidates(names, sample, columns)
+
+    def one(role: str) -> list[str]:
+        return given[role] if role in given else _only(role, found.get(role, []), sample)
+
+    roles = {role: one(role) for role in (*_CONTEXT, "split")}
+    if "prompt" not in given:
+        roles["prompt"] = given.get("text") or roles["prompt"] + found.get("input", [])
+    asks = bool(roles["prompt"] or roles["messages"])
+    try:
+        layout = recognise(names, sample, columns)
+        # Whole conversations on each side may hold more of the prompt than its column does.
+        if layout.shape == "pair" or (layout.shape == "contest" and not asks):
+            return layout
+    except Unclear:
+        pass
+    if not asks:
+        roles["prompt"] = one("text")
+    if not asks and not roles["prompt"]:
+        listing = ", ".join(names[:20])
+        raise Unclear(f"no column holds the prompt. The columns are {listing}. Add data.columns.prompt=NAME.")
+    roles = {role: taken for role, taken in roles.items() if taken}
+    return Layout("prompts", roles, _unused(names, roles))
+
+
+def _unused(names: list[str], roles: dict[str, list[str]]) -> list[str]:
+    used = {name.partition(".")[0] for taken in roles.values() for name in taken} | set().union(*roles.values())
+    return [name for name in names if name not in used]
+
+
+def _candidates(
+    names: list[str], sample: list[dict[str, Any]], columns: Columns
+) -> tuple[dict[str, list[str]], dict[str, list[str]], list[str]]:
+    """By role, the columns that the recipe names and those whose names fit; and all that the recipe leaves free."""
+    given = {
+        role: [_find(role, str(name), names, sample) for name in as_list(value) if name != ""]
+        for role, value in dataclasses.asdict(columns).items()
+        if value is not None
+    }
+    free = [name for name in names if not any(name in taken for taken in given.values())]
+    found: dict[str, list[str]] = {}
+    for name in free:
+        if (role := _role(name)) and given.get("label" if role == "rating" else role) != []:
+            found.setdefault(role, []).append(name)
+    return given, found, free
 
 
 def value_at(values: dict[str, Any], name: str) -> Any:

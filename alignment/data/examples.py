@@ -21,7 +21,7 @@ _BATCH_CHARS = 500_000  # Enough text to keep the tokenizer's threads busy, and 
 
 @dataclass(slots=True)
 class Example:
-    """What the trainer gets: a prompt and one or two answers, or for SFT the ids and their mask."""
+    """What the trainer gets: a prompt and up to two answers, or for SFT the ids and their mask."""
 
     record: Record
     ids: list[list[int]]
@@ -48,6 +48,7 @@ def prompt_room(prompt: int, answer: int, max_length: int, max_prompt_length: in
 class Encoder:
     def __init__(self, recipe: Recipe, chat: Chat, ledger: Ledger) -> None:
         self._stage, self._train, self._data = recipe.stage, recipe.train, recipe.data
+        self._online, self._sample_length = recipe.is_online, recipe.online.max_new_tokens
         self._tokenizer, self._ledger = chat.tokenizer, ledger
         self._renderer = Renderer(chat, "markers" in recipe.data.keep, ledger)
         self._bos = chat.tokenizer.bos_token_id if adds_bos(chat.tokenizer) else None
@@ -69,6 +70,11 @@ class Encoder:
                 batch, size = [], 0
         yield from self._encode(batch)
 
+    def prompt_ids(self, record: Record) -> list[int]:
+        """The prompt of a record that has no answer, ready for generation, in any stage."""
+        draft = self._draft(record)
+        return self._prompt(draft, self._tokenize(draft.texts)[0]).ids[0]
+
     def _reject(self, record: Record, error: Exception) -> None:
         if isinstance(error, Malformed):
             self._ledger.malformed(record.rows, record.where, str(error))
@@ -80,6 +86,10 @@ class Encoder:
         if record.text is not None:
             return _Draft(record, [renderer.plain(record.text)])
         prompt, answers, tools = renderer.adapt(record)
+        if not answers:
+            served = renderer.render(prompt, tools, generation=True)
+            # A closing space is part of an answer's first token in most vocabularies, and is left for it to write.
+            return _Draft(record, [served + "The" * served.endswith(" ")], len(served))
         if self._stage == "sft":
             turns = prompt + answers[0]
             return _Draft(record, [renderer.render(turns, tools)], turns=turns, tools=tools)
@@ -102,6 +112,8 @@ class Encoder:
             try:
                 if self._stage == "sft":
                     yield from self._conversation(draft, own[0])
+                elif self._online:
+                    yield self._prompt(draft, own[0])
                 else:
                     yield self._preference(draft, own)
             except (Dropped, Malformed) as error:
@@ -117,6 +129,15 @@ class Encoder:
         if 1 < room < len(prompt) and prompt[0] == self._bos:  # Models that expect BOS degrade without it.
             return [prompt[0], *prompt[len(prompt) - room + 1 :]]
         return prompt[len(prompt) - room :]
+
+    def _prompt(self, draft: _Draft, encoding: Any) -> Example:
+        ids = encoding.ids
+        if draft.start < len(draft.texts[0]):
+            ids = ids[: self._first_token(ids, encoding.offsets, draft.start)]
+        if not ids:
+            raise Dropped("empty prompt")
+        kept = self._keep_end(ids, self._sample_length)
+        return self._checked(Example(draft.record, [kept], [len(ids)], len(kept) < len(ids)))
 
     def _preference(self, draft: _Draft, encodings: list[Any]) -> Example:
         sides = [encoding.ids for encoding in encodings]

@@ -1,4 +1,4 @@
-"""Records in the form that a stage trains on: pairs, single rated answers, or demonstrations."""
+"""Records in the form that a stage trains on: pairs, single rated answers, demonstrations, or prompts."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -33,7 +33,7 @@ def _convert(record: Record, stage: str, keep: list[str], ledger: Ledger) -> lis
     if len(record.answers) < 2:
         if stage == "sft" and record.label is False:
             raise Dropped("thumbs-down")
-        return [record if record.text is not None else _single(record, 0, record.label)]
+        return [_single(record, 0, record.label) if record.answers else record]
     if stage == "sft":
         return [_single(record, 0, None)]
     if record.margin == 0 and "ties" not in keep:

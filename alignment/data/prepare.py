@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
-from alignment.data import statistics, store
+from alignment.data import held_prompts, statistics, store
 from alignment.data.examples import Encoder
 from alignment.data.pairing import for_stage
 from alignment.data.records import Ledger, Record, fingerprint
@@ -45,6 +45,10 @@ class Prepared:
     digest: str  # Of the ids and the split.
     summary: dict[str, Any]
 
+    def held_prompts(self) -> list[dict[str, Any]] | None:
+        """The distinct held-out prompts, each with `prompt_ids`, `turns` and `columns`. None in an older folder."""
+        return held_prompts.read(self.folder)
+
 
 def open_prepared(folder: Path) -> Prepared:
     """Open a folder that `prepare` wrote, wherever it has been copied since."""
@@ -61,7 +65,7 @@ def prepare(recipe: Recipe, chat: Chat) -> Prepared:
     limit = recipe.train.max_prompt_length
     if recipe.train.max_length < 2 or (limit is not None and limit < 1):
         raise UserError("train.max_length must be at least 2, and train.max_prompt_length at least 1.")
-    sources = [(source, *resolve(source)) for source in recipe.data.mix or [recipe.data]]
+    sources = [(source, *resolve(source, recipe.commits)) for source in recipe.data.mix or [recipe.data]]
     parts = [part for _, *both in sources for part in both if part]
     folder = cache_dir("data") / _cache_key(recipe, chat, parts)
     try:
@@ -100,7 +104,7 @@ def _cache_key(recipe: Recipe, chat: Chat, parts: list[Part]) -> str:
             [part.identity for part in parts],
             [recipe.stage, dataclasses.asdict(recipe.data), recipe.loss.desirable_weight],
             [recipe.loss.undesirable_weight, train.max_length, train.max_prompt_length, train.packing],
-            [train.assistant_only, train.seed],
+            [train.assistant_only, train.seed, recipe.is_online and recipe.online.max_new_tokens],
             [vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map, chat.stop_ids, adds_bos(tokenizer)],
         ]
     ).hex()
@@ -110,7 +114,7 @@ class _Builder:
     """One pass over the sources writes every example; a second, over the ids alone, divides them."""
 
     def __init__(self, recipe: Recipe, chat: Chat) -> None:
-        self._recipe, self._raw = recipe, chat.raw
+        self._recipe, self._chat, self._raw = recipe, chat, chat.raw
         self._ledger = Ledger(skip_malformed=recipe.data.on_error == "skip")
         self._encoder = Encoder(recipe, chat, self._ledger)
         self._catalog = Catalog(recipe, self._ledger)
@@ -119,13 +123,16 @@ class _Builder:
     def build(self, sources: list[tuple[Source, Part, Part | None]], folder: Path) -> None:
         recipe, catalog, ledger = self._recipe, self._catalog, self._ledger
         columns, everything = store.schema(recipe.stage), folder / "all.arrow"
-        rows = itertools.chain.from_iterable(
-            self._rows(index, source, part, own_eval)
-            for own_eval in (False, True)
-            for index, (source, *both) in enumerate(sources)
-            if (part := both[own_eval])
-        )
-        store.write(everything, columns, tqdm(rows, "Preparing data", unit=" rows", delay=2, leave=False, disable=None))
+        prompts = folder / "all.jsonl"
+        with prompts.open("w", encoding="ascii") as spool:
+            rows = itertools.chain.from_iterable(
+                self._rows(index, source, part, own_eval, spool)
+                for own_eval in (False, True)
+                for index, (source, *both) in enumerate(sources)
+                if (part := both[own_eval])
+            )
+            bar = tqdm(rows, "Preparing data", unit=" rows", delay=2, leave=False, disable=None)
+            store.write(everything, columns, bar)
 
         held = catalog.held_out({index for index, (_, _, own) in enumerate(sources) if own})
         copies = catalog.copies(held, [source.weight for source, _, _ in sources])
@@ -137,9 +144,12 @@ class _Builder:
         for file, (split, chosen) in zip(files, splits.items(), strict=True):
             store.select(everything, file, columns, chosen)
             summary[f"{split}_examples"] = summary[f"{split}_rows"] = int(chosen.sum())
-            if recipe.stage == "sft" and recipe.train.packing:
+        side_file = held_prompts.write(prompts, splits["eval"], files[1], recipe, self._chat)
+        if recipe.stage == "sft" and recipe.train.packing:
+            for file, split in zip(files, splits, strict=True):
                 summary[f"{split}_rows"] = store.pack(file, recipe.train.max_length)
         everything.unlink()
+        prompts.unlink()
 
         summary |= statistics.describe(catalog, copies > 0, splits["train"])
         if recipe.stage == "kto":
@@ -155,11 +165,11 @@ class _Builder:
             "revision": self._parts[0]["revision"],
             "sources": self._parts,
             "digest": store.digest(files),
-            "bytes": {file.name: file.stat().st_size for file in files},
+            "bytes": {file.name: file.stat().st_size for file in (*files, side_file)},
         }
         (folder / "summary.json").write_text(json.dumps(summary, indent=1), encoding="utf-8")
 
-    def _rows(self, index: int, source: Source, part: Part, own_eval: bool) -> Iterator[list[Any]]:
+    def _rows(self, index: int, source: Source, part: Part, own_eval: bool, spool: TextIO) -> Iterator[list[Any]]:
         recipe, ledger = self._recipe, self._ledger
         split = "eval" if own_eval else "train"
         # Rows are numbered from 0 through the training sources, and from 0 again through their own held-out sets.
@@ -175,8 +185,11 @@ class _Builder:
         records = for_stage(self._records(source, part, entry), recipe.stage, recipe.data, ledger)
         for example in without_twins(self._encoder.examples(records), recipe, ledger):
             if self._catalog.accept(example, index, own_eval):
-                label = [example.record.label] if recipe.stage == "kto" else []
-                yield [*example.ids, *label, example.record.rows[0] - first]
+                record = example.record
+                texts = held_prompts.as_json(record, recipe.stage)
+                spool.write("\t".join(texts) + "\n")
+                more = [record.label] if recipe.stage == "kto" else texts[:2] if recipe.is_online else []
+                yield [*example.ids, *more, record.rows[0] - first]
 
     def _records(self, source: Source, part: Part, entry: dict[str, Any]) -> Iterator[Record]:
         ledger, start = self._ledger, self._ledger.read

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from alignment.errors import UserError
@@ -43,7 +43,7 @@ class Row:
 
 @dataclass(slots=True)
 class Record:
-    """A prompt with one answer, or with the chosen and then the rejected one; or else plain text."""
+    """A prompt with one answer, with the chosen and then the rejected one, or with none; or else plain text."""
 
     prompt: list[Turn]
     answers: list[list[Turn]]
@@ -55,11 +55,12 @@ class Record:
     held: bool = False  # Its own `split` column says that it is for evaluation.
     rows: tuple[int, ...] = ()  # Its places in the ledger.
     where: str = ""
+    columns: dict[str, Any] = field(default_factory=dict)  # Its row without the prompt, for a reward or a judge.
 
     @property
     def topic(self) -> str:
         """The first thing asked. Rows that share it, such as cuts of one conversation, are held out together."""
-        turns = self.prompt + self.answers[0] if self.answers else []
+        turns = self.prompt + (self.answers[0] if self.answers else [])
         asked = next((turn["content"] for turn in turns if turn["role"] == "user"), self.text or "")
         return " ".join(asked.lower().split())
 

@@ -11,6 +11,7 @@ from typing import Any
 from alignment.data.prepare import Prepared
 from alignment.data.tokenizer import Chat
 from alignment.errors import UserError
+from alignment.recipe.schema import ONLINE_STAGES
 
 OPEN, CLOSE = "⟦", "⟧"
 _SHOWN_CHARS = 600
@@ -22,7 +23,9 @@ def summary_text(prepared: Prepared, chat: Chat, samples: int) -> str:
     lines = [*_counts(summary), *_lengths(summary), *_balance(summary)]
     lines += [f"Note      {note.removesuffix('.')}." for note in [*chat.notes, *summary["notes"]]]
     shown = min(samples, len(prepared.train))
-    if shown > 0:
+    if shown > 0 and summary["stage"] in ONLINE_STAGES:
+        lines += ["", "Decoded from the trainer's ids; the model writes the answers."]
+    elif shown > 0:
         verb = "scored" if summary["stage"] == "reward" else "trained"
         lines += ["", f"Decoded from the trainer's ids; what is {verb} stands in {OPEN}brackets{CLOSE}."]
     for index in range(shown):
@@ -44,7 +47,8 @@ def _counts(summary: dict[str, Any]) -> Iterator[str]:
         yield f"{'Data' if part['split'] == 'train' else 'Held out':<10}{part['name']}{revision}"
     yield f"Shape     {summary['shape']}"
     if unused := list(dict.fromkeys(name for part in summary["sources"] for name in part["unused_columns"])):
-        yield f"          columns not used: {', '.join(unused[:12])}{', ...' if len(unused) > 12 else ''}"
+        fate = "left to a reward function" if summary["stage"] in ONLINE_STAGES else "not used"
+        yield f"          columns {fate}: {', '.join(unused[:12])}{', ...' if len(unused) > 12 else ''}"
     yield f"Rows      {summary['read']:,} read, {summary['kept']:,} kept, {sum(summary['dropped'].values()):,} dropped"
     for reason, count in summary["dropped"].items():
         first = summary["first_dropped"].get(reason)
@@ -99,7 +103,7 @@ def _sample(row: dict[str, Any], chat: Chat) -> Iterator[str]:
     yield f"  {'prompt':<12}{decoded(row['prompt_ids'], False)}"
     if "label" in row:
         yield f"  {'desirable' if row['label'] else 'undesirable':<12}{decoded(row['completion_ids'], True)}"
-    else:
+    elif "chosen_ids" in row:
         for side in ("chosen", "rejected"):
             yield f"  {side:<12}{decoded(row[f'{side}_ids'], True)}"
 

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from alignment.data import labels, turns
-from alignment.data.columns import Layout, is_known, normal, recognise, value_at
+from alignment.data.columns import Layout, is_known, normal, recognise, recognise_prompts, value_at
 from alignment.data.records import HELD_OUT, Dropped, Ledger, Malformed, Record, Row, Turn, Unclear, check_size
 from alignment.errors import UserError
 from alignment.recipe.data_schema import Source
+from alignment.recipe.schema import ONLINE_STAGES
 
 SAMPLE_ROWS = 200
 _ANSWER_KEYS = ("response", "answer", "completion", "text", "content", "output")
@@ -24,6 +25,8 @@ class TableReader:
         self._spellings: set[str] = set()
         self._recognised: set[str] = set()
         self._roles: dict[str, list[str]] = {}
+        self._prompt_columns: set[str] = set()
+        self._online = stage in ONLINE_STAGES
         self.layout: Layout | None = None
 
     def records(self, rows: Iterator[Row]) -> Iterator[Record]:
@@ -40,8 +43,9 @@ class TableReader:
                 if self.layout is None or late:  # A column may first appear far into a file.
                     self._recognise([*sample, row.values], row.flat)
                 held = normal(str(self._get(row, "split"))).startswith(HELD_OUT)
-                for record in self._read(row):
-                    record.rows, record.where, record.held = place, row.where, held
+                columns = {name: value for name, value in row.values.items() if name not in self._prompt_columns}
+                for record in [self._prompt(row)] if self._online else self._read(row):
+                    record.rows, record.where, record.held, record.columns = place, row.where, held, columns
                     yield record
             except Dropped as reason:
                 self._ledger.drop(place, str(reason), row.where)
@@ -63,12 +67,14 @@ class TableReader:
         return respelt
 
     def _recognise(self, sample: list[dict[str, Any]], flat: bool) -> None:
-        layout = recognise(list(self._names.values()), sample, self._source.columns)
+        read = recognise_prompts if self._online else recognise
+        layout = read(list(self._names.values()), sample, self._source.columns)
         if self.layout and (self.layout.shape, "label" in self.layout.roles) != (layout.shape, "label" in layout.roles):
             raise Unclear(f"the rows change from {self.layout.describe()} to {layout.describe()}. Split the file.")
         self.layout, self._roles, self._recognised = layout, layout.roles, set(self._names.values())
+        self._prompt_columns = layout.prompt_columns()
         paired = layout.shape in ("pair", "contest")
-        if self._stage != "sft" and not paired and "label" not in layout.roles:
+        if self._stage != "sft" and not self._online and not paired and "label" not in layout.roles:
             raise Unclear(
                 f"these are {layout.describe()}, which suit sft; {self._stage} needs preferences. "
                 f"The columns are {', '.join(self._names.values())}. If they hold some, add data.columns.label=NAME, "
@@ -107,6 +113,15 @@ class TableReader:
         if required and name not in row.values and "." not in name:
             raise Malformed(f"it has no '{name}'")
         return value_at(row.values, name)
+
+    def _prompt(self, row: Row) -> Record:
+        """All that comes before the last answer. Answers are looked at only where they may hold the prompt."""
+        names = self._roles.get("answers") or self._roles.get("chosen", []) + self._roles.get("rejected", [])
+        record = self._record(row, self._answers(self._listed(row.values, names)) if names else [""])
+        while self._ends_with_answer(record.prompt):
+            record.prompt = record.prompt[:-1]
+        record.answers = []
+        return record
 
     def _read(self, row: Row) -> list[Record]:
         assert self.layout is not None
@@ -155,15 +170,19 @@ class TableReader:
             raise Malformed(f"'{names[0]}' is not a list")
         return listed
 
-    def _contest(self, row: Row) -> list[Record]:
-        names = self._roles["answers"]
-        items = self._listed(row.values, names)
-        answers = [
+    @staticmethod
+    def _answers(items: list[Any]) -> list[Any]:
+        return [
             next((item[key] for key in _ANSWER_KEYS if key in item), item)
             if isinstance(item, dict) and "role" not in item
             else item
             for item in items
         ]
+
+    def _contest(self, row: Row) -> list[Record]:
+        names = self._roles["answers"]
+        items = self._listed(row.values, names)
+        answers = self._answers(items)
         if "winner" in self._roles:
             if len(answers) != 2:
                 raise Malformed(f"a winner picks one of two answers, and there are {len(answers)}")

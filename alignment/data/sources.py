@@ -14,6 +14,7 @@ from alignment.data.readers import SUFFIXES, read_file, suffix
 from alignment.data.records import HELD_OUT, Row
 from alignment.errors import UserError, suggest
 from alignment.paths import shipped
+from alignment.recipe.commits import commit_key
 from alignment.recipe.data_schema import Source
 
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
@@ -51,15 +52,15 @@ class LocalData:
         return [f"{file}:{_hash(file)}" for file in self._files[split]]
 
 
-def resolve(source: Source) -> tuple[Part, Part | None]:
+def resolve(source: Source, commits: dict[str, str] | None = None) -> tuple[Part, Part | None]:
     """The part to train on, and the source's own held-out part if it has one."""
     if not source.path:
         raise UserError("No data is named. Add data.path=FILE_OR_HUB_ID, or data=NAME for a shipped set.")
-    data = _open(source.path, source.data_dir, source)
+    data = _open(source.path, source.data_dir, source, commits or {})
     split = _train_split(data, source.split)
     train = _part(data, split, source.first_rows)
     if source.eval_path or source.eval_data_dir:
-        other = _open(source.eval_path or source.path, source.eval_data_dir, source)
+        other = _open(source.eval_path or source.path, source.eval_data_dir, source, commits or {})
         held = _eval_split(other, source.eval_split, None) or _train_split(other, None)
         if set(other.identity(held)) & set(train.identity):
             raise UserError(f"The held-out rows of {other.name} are also the training rows. Name another eval_path.")
@@ -130,7 +131,7 @@ def _split_of(relative: Path, source: Source) -> str:
     return "train" if "train" in _words(relative.name) else named
 
 
-def _open(name: str, data_dir: str | None, source: Source) -> LocalData | HubData:
+def _open(name: str, data_dir: str | None, source: Source, commits: dict[str, str]) -> LocalData | HubData:
     if name.startswith("bundled:"):
         bundled = {file.stem: file for file in (shipped("recipes") / "data").glob("*.jsonl")}
         if (stem := name.removeprefix("bundled:")) not in bundled:
@@ -149,7 +150,9 @@ def _open(name: str, data_dir: str | None, source: Source) -> LocalData | HubDat
         return LocalData(name, _data_files(name, files, root), root, source)
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and suffix(path) not in SUFFIXES:
         own = name == source.path
-        return HubData(name, source.config if own else None, data_dir, source.revision if own else None)
+        revision = source.revision if own else None
+        commit = commits.get(commit_key(name, revision, data=True), revision)
+        return HubData(name, source.config if own else None, data_dir, commit)
     beside = [file.name for file in path.parent.iterdir() if suffix(file) in SUFFIXES] if path.parent.is_dir() else []
     hint = suggest(path.name, beside[:50]) if beside else "A Hub id has the form owner/name."
     raise UserError(f"There is no file or folder {path.absolute()}. {hint}")

@@ -7,7 +7,7 @@ import numpy as np
 from alignment.data.selection import Catalog
 from alignment.recipe.schema import Loss
 
-_PARTS = {"sft": ["conversation"], "kto": ["prompt", "completion"]}
+_PARTS = {"sft": ["conversation"], "kto": ["prompt", "completion"], "rloo": ["prompt"], "grpo": ["prompt"]}
 
 
 def describe(catalog: Catalog, kept: np.ndarray, train_copies: np.ndarray) -> dict[str, Any]:
@@ -16,7 +16,7 @@ def describe(catalog: Catalog, kept: np.ndarray, train_copies: np.ndarray) -> di
     parts = _PARTS.get(stage, ["prompt", "chosen", "rejected"])
     lengths = np.array(catalog.lengths).reshape(-1, len(parts))[kept]
     columns = dict(zip(parts, lengths.T, strict=True))
-    if stage != "sft":
+    if len(parts) > 1:
         columns["total"] = lengths[:, 0] + lengths[:, 1:].max(axis=1)
     figures: dict[str, Any] = {
         "lengths": {

@@ -11,11 +11,14 @@ import pyarrow as pa
 
 _IDS = pa.list_(pa.int32())
 _PAIR = [("prompt_ids", _IDS), ("chosen_ids", _IDS), ("rejected_ids", _IDS)]
+_PROMPT = [("prompt_ids", _IDS), ("turns", pa.string()), ("columns", pa.string())]  # The last two are JSON.
 _COLUMNS = {
     "sft": [("input_ids", _IDS), ("loss_mask", pa.list_(pa.int8()))],
     "reward": _PAIR,
     "dpo": _PAIR,
     "kto": [("prompt_ids", _IDS), ("completion_ids", _IDS), ("label", pa.bool_())],
+    "rloo": _PROMPT,
+    "grpo": _PROMPT,
 }
 _BATCH_ROWS = 512
 
@@ -62,13 +65,17 @@ def digest(paths: list[Path]) -> str:
         hashes: dict[str, Any] = {}
         for batch in batches(path):
             for name in batch.schema.names[:-1]:
-                column = batch[name]
-                parts = [column.flatten(), column.value_lengths()] if pa.types.is_list(column.type) else [column]
-                for index, part in enumerate(parts):
-                    values = part.to_numpy(zero_copy_only=False)
-                    hashes.setdefault(f"{name}{index}", hashlib.sha256()).update(values.tobytes())
+                for index, part in enumerate(_as_bytes(batch[name])):
+                    hashes.setdefault(f"{name}{index}", hashlib.sha256()).update(part)
         whole.update(repr({name: value.hexdigest() for name, value in hashes.items()}).encode())
     return whole.hexdigest()
+
+
+def _as_bytes(column: pa.Array) -> list[bytes]:
+    if pa.types.is_string(column.type):
+        return ["".join(column.to_pylist()).encode()]  # Each is a JSON list or object, which shows its own end.
+    parts = [column.flatten(), column.value_lengths()] if pa.types.is_list(column.type) else [column]
+    return [part.to_numpy(zero_copy_only=False).tobytes() for part in parts]
 
 
 def best_fit(lengths: list[int], size: int) -> list[list[int]]:

@@ -1,0 +1,65 @@
+"""The held-out prompts as turns, in a file beside the ids. A judge has its own template, so ids are of no use to it.
+
+Which rows are held out is known only once all are read, so every example's prompt is first written to a spool.
+"""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from alignment.data import store
+from alignment.data.examples import Encoder
+from alignment.data.records import Dropped, Ledger, Malformed, Record
+from alignment.data.rendering import trained_turns
+from alignment.data.tokenizer import Chat
+from alignment.recipe.schema import Recipe
+
+MOST_PROMPTS = 5000
+_FILE = "held_prompts.jsonl"
+
+
+def as_json(record: Record, stage: str) -> list[str]:
+    """The prompt's turns, the row's other columns, and the tools. SFT's prompt ends at its first trained answer."""
+    turns = record.prompt
+    if stage == "sft" and record.answers:
+        whole = record.prompt + record.answers[0]
+        turns = whole[: next(iter(trained_turns(whole)), 0)]
+    return [json.dumps(value, default=str) for value in (turns, record.columns, record.tools)]
+
+
+def write(spool: Path, held: Iterable[int], examples: Path, recipe: Recipe, chat: Chat) -> Path:
+    """`held` marks the lines of `spool` that `examples` has, a row for each."""
+    rows = (row for batch in store.batches(examples) for row in batch.to_pylist())
+    file = spool.with_name(_FILE)
+    with spool.open(encoding="ascii") as lines, file.open("w", encoding="ascii") as out:
+        prompts = _distinct(zip(itertools.compress(lines, held), rows, strict=True), recipe, chat)
+        out.writelines(json.dumps(prompt) + "\n" for prompt in itertools.islice(prompts, MOST_PROMPTS))
+    return file
+
+
+def read(folder: Path) -> list[dict[str, Any]] | None:
+    file = folder / _FILE
+    return list(map(json.loads, file.read_text(encoding="ascii").splitlines())) if file.is_file() else None
+
+
+def _distinct(examples: Iterable[tuple[str, dict[str, Any]]], recipe: Recipe, chat: Chat) -> Iterator[dict[str, Any]]:
+    encoder = Encoder(recipe, chat, Ledger(skip_malformed=True))
+    seen = set()
+    for line, row in examples:
+        texts = line.split("\t")
+        turns, columns, tools = map(json.loads, texts)
+        if not turns or (texts[0], texts[2]) in seen:
+            continue
+        seen.add((texts[0], texts[2]))
+        if "prompt_ids" in row:
+            ids = row["prompt_ids"]
+        elif recipe.train.assistant_only:
+            ids = row["input_ids"][: row["loss_mask"].index(1)]
+        else:
+            try:
+                ids = encoder.prompt_ids(Record(turns, [], tools=tools))
+            except (Dropped, Malformed):
+                continue
+        yield {"prompt_ids": ids, "turns": turns, "columns": columns}
