@@ -52,20 +52,26 @@ def public_chain(run: Run) -> list[dict[str, Any]]:
 
 
 def _results(found: Findings, paths: list[str]) -> str:
+    judge = found.evaluation.get("judge") or ""
+
     def plain(text: str) -> str:
+        # An endpoint is named "MODEL at HOST".
+        text = text.replace(judge, re.sub(r" at [\w.:-]+$", "", judge))
         return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", " ".join(visible(_scrubbed(text, paths)).split()))
 
     if not (found.verdict or found.figures):
         return "Not evaluated.\n"
     evaluation, parts = found.evaluation, []
     if found.verdict:
-        parts.append(f"**Verdict: {found.verdict}**, against the model that it started from. {plain(found.reason)}")
+        parts.append(
+            f"**Verdict: {found.verdict}**, against the model that it started from. {plain(found.brief_reason)}"
+        )
     if evaluation.get("measured"):
         parts.append(plain(evaluation["measured"]))
-    if remarks := [*(evaluation.get("flags") or []), *(evaluation.get("notes") or [])]:
+    if remarks := [*found.flags, *(evaluation.get("notes") or [])]:
         parts.append("\n".join(f"- {plain(line)}" for line in remarks))
     if found.figures:
-        judged = f" The judge was {plain(evaluation['judge'])}." if evaluation.get("judge") else ""
+        judged = f" The judge was {plain(judge)}." if judge else ""
         rows = [["Figure", "Value (95% interval)", "Before", "Change (95% interval)"], ["---"] * 4]
         rows += [[plain(figure.label), *_cells(figure)] for figure in found.figures.values()]
         parts.append(f"From {counted(evaluation.get('rows', 0), 'row')}.{judged}")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from alignment.results.display import is_number
-from alignment.results.findings import Figure
+from alignment.results.findings import NO_EFFECT, Figure
 
 MOST_POINTS = 160
 Point = tuple[float, float]
@@ -159,9 +159,9 @@ def gauge(name: str, figure: Figure) -> dict[str, Any] | None:
     """Where a figure's interval lies against the value that would mean no effect."""
     if figure.change and figure.difference is not None:
         (low, high), value, neutral, word = figure.change, figure.difference, 0.0, "no change"
-    elif figure.interval and figure.value is not None and name in ("accuracy", "longer_accuracy", "win_rate", "margin"):
+    elif figure.interval and figure.value is not None and name in NO_EFFECT:
         (low, high), value = figure.interval, figure.value
-        neutral, word = (0.0, "zero") if name == "margin" else (0.5, "chance")
+        neutral, word = NO_EFFECT[name], "chance" if NO_EFFECT[name] else "zero"
     else:
         return None
     reach = neutral or max(abs(low), abs(high), abs(value)) or 1

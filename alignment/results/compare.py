@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -50,8 +51,14 @@ def find_runs(folders: Sequence[str]) -> list[Run]:
 def _runs_in(folder: Path, depth: int) -> list[Run]:
     if (run := Run(folder)).exists():
         return [run]
-    inner = sorted(path for path in folder.glob("[!.]*") if os.access(path, os.X_OK) and path.is_dir())
-    return [run for path in inner for run in _runs_in(path, depth - 1)] if depth else []
+    inner = [path for path in folder.glob("[!.]*") if os.access(path, os.X_OK) and path.is_dir()] if depth else []
+    return [run for path in sorted(inner, key=_by_value) for run in _runs_in(path, depth - 1)]
+
+
+def _by_value(folder: Path) -> list[Any]:
+    """So that lr=5e-7 comes before lr=1e-6, and r=8 before r=16."""
+    parts = re.split(r"(\d+(?:\.\d+)?(?:e-\d+)?)", folder.name)
+    return [float(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def compare(runs: Sequence[Run]) -> dict[str, Any]:
@@ -130,7 +137,7 @@ def _result(entry: _Entry, settings: dict[str, Any]) -> dict[str, Any]:
         "last_loss": found.metrics[-1].get("loss") if found.metrics else None,
         "verdict": found.verdict,
         "reason": found.reason,
-        "flags": found.evaluation.get("flags") or [],
+        "flags": found.flags,
         "rows": found.evaluation.get("rows", 0),
         "figures": {name: asdict(figure) for name, figure in found.figures.items()},
         "deviations": entry.record.get("deviations", []),
@@ -140,8 +147,6 @@ def _result(entry: _Entry, settings: dict[str, Any]) -> dict[str, Any]:
 def _held_out(entry: _Entry) -> tuple[Any, ...]:
     evaluation, file = entry.found.evaluation, entry.run.data / "eval.arrow"
     rows, own = evaluation.get("rows", 0), entry.record["data"]
-    if evaluation.get("data_digest", own["digest"]) != own["digest"]:
-        return evaluation["data_digest"], rows
     # The run's digest also covers its training rows. The seed picks the rows when they are not all scored.
     picked_by = entry.recipe.train.seed if rows < own["eval_rows"] else None
     return file_hash(file) if file.is_file() else own["digest"], rows, picked_by

@@ -16,7 +16,7 @@ def comparison_text(comparison: dict[str, Any], width: int) -> str:
     rows += [[""] * (len(runs) + 1)] * bool(comparison["differing"])
     rows += [
         ["status", *(run["status"] for run in runs)],
-        ["verdict", *((run["verdict"] or "-") + "!" * bool(run["flags"]) for run in runs)],
+        ["verdict", *((run["verdict"] or "-") + " (flagged)" * bool(run["flags"]) for run in runs)],
         ["held-out rows", *(f"{run['rows']:,}" if run["rows"] else "-" for run in runs)],
     ]
     for name in dict.fromkeys(name for run in runs for name in run["figures"]):

@@ -1,17 +1,20 @@
 """What a run's files say about how it did, in one form for any release and any status. Needs no torch."""
 
+import functools
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from alignment.errors import UserError
-from alignment.results.display import is_number, without_secrets
+from alignment.results.display import is_number
 from alignment.runs import Run
 
+NO_EFFECT = {"accuracy": 0.5, "longer_accuracy": 0.5, "win_rate": 0.5, "margin": 0.0}
 # An eval.json without `figures` has these alone.
 _BARE = {"accuracy": "Preference accuracy", "margin": "Margin", "loss": "Loss per token"}
 
@@ -45,6 +48,15 @@ class Findings:
         return self.status in ("trained", "finished")
 
     @property
+    def flags(self) -> list[str]:
+        return self.evaluation.get("flags") or []
+
+    @property
+    def brief_reason(self) -> str:
+        """For where the flags are listed beside it."""
+        return functools.reduce(lambda text, flag: text.replace(f"{flag} ", ""), self.flags, self.reason)
+
+    @property
     def progress(self) -> str:
         if self.has_model:
             return self.status
@@ -68,14 +80,23 @@ def reading(run: Run) -> Iterator[None]:
 def read_findings(run: Run) -> Findings:
     with reading(run):
         record, metrics = run.record(), run.metrics()
-    try:
-        evaluation = json.loads(run.eval_file.read_text(encoding="utf-8")) if run.eval_file.is_file() else {}
-    except (OSError, ValueError):
-        raise UserError(f"{run.eval_file} is damaged. `alignment eval` writes it again.") from None
+    evaluation = _read(run.eval_file) if run.eval_file.is_file() else {}
     found = Findings(record["status"], metrics[-1]["step"] if metrics else 0, record.get("steps"), metrics, evaluation)
     found.verdict, found.figures = evaluation.get("verdict"), _figures(evaluation)
-    found.reason = without_secrets(evaluation.get("reason") or _why_no_verdict(found))
+    found.reason = evaluation.get("reason") or _why_no_verdict(found)
     return found
+
+
+def other_evaluations(run: Run) -> dict[str, dict[str, Any]]:
+    """What `alignment eval` found on other data, by the file's name."""
+    return {file.name: _read(file) for file in sorted(run.folder.glob("eval-*.json"))}
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        return json.loads(file.read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        raise UserError(f"{file} is damaged. Remove it; `alignment eval` writes it again.") from None
 
 
 def _figures(evaluation: dict[str, Any]) -> dict[str, Figure]:
@@ -84,7 +105,7 @@ def _figures(evaluation: dict[str, Any]) -> dict[str, Figure]:
         for name, label in _BARE.items()
         if name in evaluation
     }
-    return {
+    figures = {
         name: Figure(
             each.get("label") or name,
             _finite(each.get("value")),
@@ -94,6 +115,11 @@ def _figures(evaluation: dict[str, Any]) -> dict[str, Figure]:
         )
         for name, each in given.items()
     }
+    for name, figure in figures.items():
+        # Against a constant, the change only repeats the figure.
+        if figure.before == NO_EFFECT.get(name):
+            figure.before = figure.change = None
+    return figures
 
 
 def _finite(value: Any) -> float | None:

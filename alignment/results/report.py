@@ -11,7 +11,7 @@ from alignment.errors import UserError
 from alignment.files import write_atomically
 from alignment.planning.plan import Plan
 from alignment.results import charts, display
-from alignment.results.findings import read_findings, reading
+from alignment.results.findings import other_evaluations, read_findings, reading
 from alignment.runs import Run
 
 MOST_REPLIES = 100
@@ -44,6 +44,7 @@ def report_html(run: Run) -> str:
         found=found,
         evaluation=found.evaluation,
         replies=found.evaluation.get("all_replies") or found.evaluation.get("replies") or [],
+        others=other_evaluations(run),
         most_replies=MOST_REPLIES,
         curves=charts.curves(found.metrics),
         steps_a_point=charts.steps_a_point(found.metrics),
@@ -82,7 +83,7 @@ def _as_text(value: Any) -> Any:
 
 def _prose(text: str) -> Markup:
     """One of our own messages, in which backticks mark a command."""
-    parts = display.visible(display.without_secrets(text)).split("`")
+    parts = display.visible(text).split("`")
     if len(parts) % 2 == 0:
         parts = ["`".join(parts)]
     return Markup().join(Markup("<code>{}</code>").format(part) if at % 2 else part for at, part in enumerate(parts))

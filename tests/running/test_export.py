@@ -7,9 +7,11 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from alignment import cli
 from alignment.errors import RunFailed, UserError
+from alignment.results.card import model_card
 from alignment.results.export import export
 from alignment.results.reload import outputs
 from alignment.worker import work
+from tests.results.written_runs import evaluation, written
 from tests.support import Lab, load_plainly
 from tests.training.test_stages import IDS, LastLogits, logits_of
 
@@ -70,3 +72,30 @@ def test_a_base_quantized_in_bf16_is_exported_with_that_rounding(lab):
     weight.quant_state.dtype = torch.float32
     exported = AutoModelForCausalLM.from_pretrained(lab.folder / "out").model.layers[0].mlp.up_proj.weight
     assert torch.equal(exported, dequantize_4bit(weight.data, weight.quant_state))
+
+
+def test_the_card_gives_the_verdict_and_nothing_private(tmp_path):
+    recipe = {
+        "data.path": None,
+        "data.mix": [{"path": "/home/secret/my data/a.csv"}, {"path": "~/secret/b.csv"}, {"path": "org/public"}],
+        "eval.judge": "http://secret.internal:8000/v1",
+        "online.vllm_url": "http://secret.internal:9000",
+    }
+    evaluated = evaluation(
+        judge="critic at secret.internal",
+        reason="The judge critic at secret.internal prefers <b>it</b> in 3/4 of prompts.",
+        flags=["Replies loop."],
+        notes=["Evaluated on /home/secret/other.csv, through http://secret.internal/v1."],
+    )
+    deviations = ["data.mix is /home/secret/my data/a.csv, not org/public."]
+    card = model_card(written(tmp_path / "a", recipe, evaluated=evaluated, deviations=deviations), {})
+    assert "**Verdict: better**" in card and r"The judge critic prefers \<b\>it\</b\> in 3/4 of prompts." in card
+    assert "| preference accuracy | 0.812 (0.710 to 0.900) |" in card and "- Replies loop." in card
+    assert "| 40.0 | -8.500 (-12.2 to -4.500) |" in card and "data.mix is a.csv, not org/public." in card
+    assert "secret" not in card and "sky" not in card and str(tmp_path) not in card
+
+
+def test_the_card_of_a_run_with_no_verdict(tmp_path):
+    assert "Not evaluated." in model_card(written(tmp_path / "a"), {})
+    card = model_card(written(tmp_path / "b", evaluated={"rows": 9, "loss": 1.5, "loss_before": 2.0}), {})
+    assert "| 1.500 | 2.000 | -0.500 |" in card and "Verdict" not in card
