@@ -55,6 +55,10 @@ def decide(request: Request) -> tuple[Run, Recipe, Plan]:
     if recipe.hub.push:
         hub.check_can_push(recipe.hub.push)
     _check_reporters(recipe)
+    if recipe.eval.enabled and recipe.eval.judge and not run.model.is_dir():
+        from alignment.judging.judge import check_judge
+
+        check_judge(recipe.eval)
     return run, recipe, plan
 
 
@@ -145,6 +149,7 @@ def _train_replanning(run: Run, recipe: Recipe, plan: Plan) -> None:
 def finish(run: Run, recipe: Recipe, plan: Plan) -> int:
     from alignment.models.loading import release_memory
     from alignment.results.evaluate import evaluate, evaluation_text
+    from alignment.results.report import write_report
 
     if not run.model.is_dir():
         run.update(status="interrupted")
@@ -157,6 +162,7 @@ def finish(run: Run, recipe: Recipe, plan: Plan) -> int:
             release_memory()
             print(evaluation_text(evaluate(run, recipe, plan)))
         run.update(status="finished")
+        print(f"Report: {write_report(run)}")
     if recipe.hub.push and not recipe.smoke:
         print(f"Uploaded to {hub.push(run.model, recipe.hub.push, recipe.hub.private)}")
     print(f"Model: {run.model}")

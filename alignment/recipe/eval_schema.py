@@ -25,7 +25,13 @@ def is_endpoint(judge: str | None) -> bool:
     return str(judge).lower().startswith(("http://", "https://"))
 
 
-def check_eval(settings: Eval) -> None:
+def check_eval(settings: Eval, flags: bool = False) -> None:
+    """`flags`: the judge was named by --judge and its like, and not by keys."""
+    judge, model, label = (
+        ("--judge ", "--judge-model ", "--judge-label")
+        if flags
+        else ("eval.judge=", "eval.judge_model=", "eval.judge_label")
+    )
     for name in ("rows", "max_new_tokens", "temperature", "judge_timeout"):
         if getattr(settings, name) is not None and not 0 < getattr(settings, name) < float("inf"):
             raise UserError(f"eval.{name} is {getattr(settings, name)}. Set it above 0.")
@@ -33,7 +39,7 @@ def check_eval(settings: Eval) -> None:
         if getattr(settings, name) < 0:
             raise UserError(f"eval.{name} is {getattr(settings, name)}. Set it to 0 or more.")
     if is_endpoint(settings.judge) != bool(settings.judge_model):
-        raise UserError("An endpoint needs both eval.judge=URL and eval.judge_model=NAME. Give both or neither.")
+        raise UserError(f"An endpoint needs both {judge}URL and {model}NAME. Give both or neither.")
     if is_endpoint(settings.judge) and not re.fullmatch(
         r"(?i)https?://([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/\S*)?", str(settings.judge)
     ):
@@ -42,4 +48,4 @@ def check_eval(settings: Eval) -> None:
             "ALIGNMENT_JUDGE_API_KEY instead."
         )
     if settings.judge_label and (not settings.judge or settings.judge_model):
-        raise UserError("eval.judge_label picks a classifier's label. Add eval.judge=ID_OR_DIR, or remove it.")
+        raise UserError(f"{label} picks a classifier's label. Add {judge}ID_OR_DIR, or remove it.")

@@ -1,42 +1,59 @@
-"""The closing evaluation: the saved model against the one that it started from, on held-out rows.
+"""The evaluation: a saved model against the one that it started from, on held-out prompts.
 
-It runs in one process, in batches of its own, so its figures do not depend on how the
-run was spread over devices.
+It runs in one process, with one model loaded at a time and in batches of its own, so its figures do not depend on how
+the run was spread over devices.
 """
 
-import itertools
-import textwrap
+import dataclasses
 from typing import Any
 
 import numpy as np
 import torch
 
+from alignment.errors import RunFailed, UserError
 from alignment.inputs import stored_inputs
+from alignment.judging.judge import Judge
+from alignment.judging.specs import is_reward_model
 from alignment.models.loading import DTYPES, release_memory
 from alignment.models.scoring import Answer
 from alignment.planning.plan import Plan
+from alignment.recipe.eval_schema import Eval
 from alignment.recipe.origin import resolve_origin
 from alignment.recipe.quantization import base_quantization
 from alignment.recipe.schema import Recipe
+from alignment.results import behaviour, fit, verdict
+from alignment.results.bootstrap import Bootstrap, Figure, mean, share_positive
+from alignment.results.evaluation_text import evaluation_text
+from alignment.results.held_out import HeldOut, hold_out
 from alignment.results.policy import Policy
+from alignment.results.sampling import Reply
 from alignment.runs import Run, write_json
 from alignment.training import ranks
 from alignment.training.reference import reference_folder, reference_log_probs
-from alignment.training.stages.sft import trained_mask
-from alignment.training.trainer import Row
+
+__all__ = ["evaluate", "evaluation_text", "measure"]
 
 BATCH_TOKENS = 2048
 
 
 def evaluate(run: Run, recipe: Recipe, plan: Plan) -> dict[str, Any]:
-    """Writes eval.json and returns its content."""
-    try:
-        result = _measure(run, recipe, plan) if _fits_one_node(recipe, plan) else None
-    except torch.OutOfMemoryError:
-        result = None
-    result = result or {"stage": recipe.stage, "rows": 0, "skipped": "the model does not fit on one node's cards"}
+    """The closing evaluation. Writes eval.json and returns its content."""
+    inputs = stored_inputs(run)
+    result = measure(run, recipe, plan, hold_out(recipe, inputs.chat, inputs.data))
     write_json(run.eval_file, result)
     return result
+
+
+def measure(run: Run, recipe: Recipe, plan: Plan, held: HeldOut) -> dict[str, Any]:
+    """A judge that fails is left out, and named under `judge_error`."""
+    try:
+        if _fits_one_node(recipe, plan):
+            return _Evaluation(run, recipe, plan, held).result()
+    except torch.OutOfMemoryError:
+        pass
+    skipped = "the model does not fit on one node's cards"
+    reason = f"There is no evaluation: {skipped}. Run `alignment eval` on a larger machine."
+    return {"stage": recipe.stage, "rows": 0, "skipped": skipped, "verdict": "inconclusive", "reason": reason}
 
 
 def _fits_one_node(recipe: Recipe, plan: Plan) -> bool:
@@ -47,97 +64,163 @@ def _fits_one_node(recipe: Recipe, plan: Plan) -> bool:
     return recipe.model.shape.parameters * size / 2**30 < 0.85 * plan.capacity_gib * plan.devices
 
 
-def _measure(run: Run, recipe: Recipe, plan: Plan) -> dict[str, Any]:
-    inputs = stored_inputs(run)
-    held = inputs.data.eval
-    chosen = np.random.RandomState(recipe.train.seed).permutation(len(held))[: recipe.eval.rows]
-    rows = [held[int(index)] for index in chosen]
-    result: dict[str, Any] = {"stage": recipe.stage, "rows": len(rows)}
-    if rows:
-        answers = [answer for row in rows for answer in _answers(recipe.stage, row)]
-        prompts = [] if recipe.stage == "reward" else _prompts(rows)[: recipe.eval.samples]
-        after = Policy(recipe, plan, resolve_origin(str(run.model)), inputs.chat)
-        scores = np.array([score for batch in _batches(answers) for score in after.score(batch)])
-        replies = [after.reply(prompt) for prompt in prompts]
-        del after
+class _Evaluation:
+    def __init__(self, run: Run, recipe: Recipe, plan: Plan, held: HeldOut) -> None:
+        self.run, self.recipe, self.plan, self.held = run, recipe, plan, held
+        self.limit = held.reply_limit(recipe) if held.prompts else 0
+        self.figures: dict[str, Figure] = {}
+        self.evidence: list[verdict.Evidence] = []
+        self.flags: list[behaviour.Flag] = []
+        self.replies: list[dict[str, Any]] = []
+        self.notes: list[str] = []
+        self.more: dict[str, Any] = {"judge": None}
+
+    def result(self) -> dict[str, Any]:
+        recipe, held = self.recipe, self.held
+        lacking = "no rows were held out; data.eval_fraction holds some out"
+        sound = True
+        if held.rows:
+            lacking = "no replies were scored" if recipe.is_online else "the held-out rows are all of one class"
+            sound = self._compare()
+        word, reason = verdict.decide(self.evidence, self.flags, len(self.replies), lacking)
+        if not sound:
+            word, reason = "worse", "The trained model's outputs are not finite. Lower train.lr."
+        elif caveat := verdict.length_caveat(self.figures):
+            reason += f" {caveat}"
+        flat = {name: figure.value for name, figure in self.figures.items()}
+        flat |= {f"{name}_before": each.before for name, each in self.figures.items() if each.before is not None}
+        return {
+            "stage": recipe.stage,
+            "verdict": word,
+            "reason": reason,
+            "measured": verdict.measured(recipe.stage, self.more["judge"], len(self.replies)) if held.rows else "",
+            "rows": held.rows,
+            "prompts": len(self.replies),
+            "data_digest": held.digest,
+            **flat,
+            "figures": {name: dataclasses.asdict(figure) for name, figure in self.figures.items()},
+            "flags": [flag.text for flag in self.flags],
+            "notes": self.notes,
+            **self.more,
+            "replies": self.replies[: recipe.eval.samples],
+            "all_replies": self.replies,
+        }
+
+    def _compare(self) -> bool:
+        """Returns whether the trained model's outputs are numbers at all."""
+        run, recipe, plan, labelled = self.run, self.recipe, self.plan, self.held.labelled
+        inputs, answers = stored_inputs(run), labelled.answers if labelled else []
+        trained = Policy(recipe, plan, resolve_origin(str(run.model)), inputs.chat)
+        after = _scores(trained, answers)
+        if not np.isfinite(after).all():
+            return False
+        new = self._sample(trained)
+        new_by_trained = self._log_probs(trained, new)
+        trained.unload()
+        if not np.isfinite(new_by_trained).all():
+            return False
+
+        start = Policy(recipe, plan, inputs.origin, inputs.chat)
+        before = self._start_scores(start, answers)
+        old = self._sample(start)
+        sampled = behaviour.Sampled(old, new, self._log_probs(start, old), self._log_probs(start, new), new_by_trained)
+        start.unload()
+
+        if labelled:
+            self._weigh_labels(labelled, after, before)
+        if new:
+            self._weigh_replies(sampled, self.held.target(before))
+        return True
+
+    def _sample(self, policy: Policy) -> list[Reply]:
+        if not (prompts := [prompt.ids for prompt in self.held.prompts]):
+            return []
+        seeds = [(self.recipe.train.seed, number) for number in range(len(prompts))]
+        return policy.sample(prompts, seeds, self.limit, self.recipe.eval.temperature)
+
+    def _log_probs(self, policy: Policy, replies: list[Reply]) -> np.ndarray:
+        pairs = zip(self.held.prompts, replies, strict=True)
+        return _scores(policy, [Answer.after(prompt.ids, reply.ids) for prompt, reply in pairs])
+
+    def _start_scores(self, start: Policy, answers: list[Answer]) -> np.ndarray | None:
+        if self.recipe.stage == "reward":
+            return _scores(start, answers) if is_reward_model(start.origin) else None
+        if not answers:
+            return None
+        quantization = base_quantization(self.recipe, start.origin, self.plan.precision)
+        folder = reference_folder(self.run.record()["weights"], quantization, len(start.chat.tokenizer), self.plan)
+        with ranks.alone():
+            known = reference_log_probs(lambda: _batches(answers), start.score, folder)
+        return np.array([known[answer.key] for answer in answers])
+
+    def _weigh_labels(self, labelled: fit.Labelled, after: np.ndarray, before: np.ndarray | None) -> None:
+        self.figures |= fit.fit_figures(labelled, after, before, self.recipe.loss.beta)
+        prompts = labelled.bootstrap().prompts
+        if labelled.stage == "kto":
+            # A class of a few rows decides the figure, however large the other is.
+            prompts = min(prompts, 2 * int(min(labelled.good.sum(), (~labelled.good).sum())))
+        if "loss" in self.figures:
+            self.evidence.append(verdict.Evidence("held-out loss", self.figures["loss"], prompts, lower_is_better=True))
+        elif "accuracy" in self.figures:
+            self.evidence.append(verdict.Evidence("held-out preference accuracy", self.figures["accuracy"], prompts))
+        if labelled.stage == "reward":
+            self.more["calibration"] = fit.calibration(after)
+            if self.recipe.eval.judge:
+                self.notes.append("A reward model writes no replies, so eval.judge was not asked.")
+
+    def _weigh_replies(self, sampled: behaviour.Sampled, target: behaviour.Target | None) -> None:
+        recipe, settings = self.recipe, self.recipe.eval
+        self.figures |= behaviour.behaviour_figures(sampled)
+        self.flags = behaviour.flags(recipe.stage, self.figures, sampled, target, self.limit)
+        self.more |= {"max_new_tokens": self.limit, "temperature": settings.temperature}
+        if target and target.long > self.limit:
+            self.notes.append(
+                f"Good answers often outlast the limit of {self.limit} tokens, so failure to stop was not judged. "
+                "eval.max_new_tokens raises it."
+            )
+        for prompt, old, new in zip(self.held.prompts, sampled.before, sampled.after, strict=True):
+            stops = {"stopped_before": old.stopped, "stopped_after": new.stopped}
+            self.replies.append({"prompt": prompt.text, "before": old.text, "after": new.text, **stops})
+        if recipe.is_online and not recipe.smoke:
+            self._judge(Eval(judge=recipe.online.reward, judge_label=recipe.online.reward_label), "online.reward")
+        if settings.judge and not recipe.smoke:
+            self._judge(settings, "eval.judge")
+
+    def _judge(self, settings: Eval, key: str) -> None:
+        try:
+            judge = Judge(settings, self.plan.device, self.plan.precision, key)
+            groups = [[reply["before"], reply["after"]] for reply in self.replies]
+            before, after = np.array(judge.rank(self.held.prompts, groups)).T
+        except (UserError, RunFailed) as error:
+            self.more["judge_error"] = str(error)
+            self.notes.append(f"{key} is left out. {error} `alignment eval` tries again.")
+            return
+        name, endpoint, figure = judge.name, judge.endpoint, Bootstrap(range(len(after))).figure
+        del judge
         release_memory()
-        if recipe.stage == "reward":
-            result |= _pair_figures(scores)
-        else:
-            before = Policy(recipe, plan, inputs.origin, inputs.chat)
-            quantization = base_quantization(recipe, inputs.origin, plan.precision)
-            folder = reference_folder(run.record()["weights"], quantization, len(inputs.chat.tokenizer), plan)
-            with ranks.alone():
-                known = reference_log_probs(lambda: _batches(answers), before.score, folder)
-            result |= _figures(recipe, rows, answers, scores, np.array([known[answer.key] for answer in answers]))
-            result["replies"] = [
-                {"prompt": before.question(prompt), "before": before.reply(prompt), "after": reply}
-                for prompt, reply in zip(prompts, replies, strict=True)
-            ]
-    return result
+        if not endpoint:
+            for reply, old, new in zip(self.replies, before.tolist(), after.tolist(), strict=True):
+                reply |= {"score_before": old, "score_after": new}
+        elif endpoint.unreadable:
+            self.notes.append(
+                f"{endpoint.unreadable} of the judge's {endpoint.asked} answers named no winner, and count as ties."
+            )
+        if key == "online.reward":
+            self.figures["reward"] = figure("Training reward", mean(after), mean(before))
+            self.evidence.append(verdict.Evidence("the reward on held-out prompts", self.figures["reward"], len(after)))
+            return
+        if not endpoint:
+            self.figures["judge_score"] = figure("Judge's score", mean(after), mean(before))
+        self.figures["win_rate"] = figure("Win rate over the start", share_positive(after - before), 0.5)
+        self.evidence.append(verdict.Evidence("the judge's win rate", self.figures["win_rate"], len(after)))
+        self.more["judge"] = name
 
 
-def _answers(stage: str, row: Row) -> list[Answer]:
-    if stage != "sft":
-        sides = ("completion_ids",) if stage == "kto" else ("chosen_ids", "rejected_ids")
-        return [Answer.after(row["prompt_ids"], row[side]) for side in sides]
-    edges = list(itertools.accumulate(row.get("seq_lengths", [])[:-1]))
-    ids, weights = np.array(row["input_ids"], dtype=np.int64), np.array(trained_mask(row), dtype=np.float32)
-    return [Answer(*document) for document in zip(np.split(ids, edges), np.split(weights, edges), strict=True)]
+def _scores(policy: Policy, answers: list[Answer]) -> np.ndarray:
+    return np.array([score for batch in _batches(answers) for score in policy.score(batch)])
 
 
 def _batches(answers: list[Answer]) -> list[list[Answer]]:
     """Two at a time at least, which keeps a pair together."""
-    size = 2 * max(1, BATCH_TOKENS // (2 * max(len(answer.ids) for answer in answers)))
+    size = 2 * max(1, BATCH_TOKENS // (2 * max((len(answer.ids) for answer in answers), default=1)))
     return [answers[start : start + size] for start in range(0, len(answers), size)]
-
-
-def _prompts(rows: list[Row]) -> list[tuple[int, ...]]:
-    prompts = [row.get("prompt_ids") or row["input_ids"][: [*trained_mask(row), 1].index(1)] for row in rows]
-    return list(dict.fromkeys(tuple(prompt) for prompt in prompts))
-
-
-def _pair_figures(scores: np.ndarray) -> dict[str, float]:
-    margins = scores[0::2] - scores[1::2]
-    return {"accuracy": _share_positive(margins), "margin": float(margins.mean())}
-
-
-def _share_positive(margins: np.ndarray) -> float:
-    """A tie counts half, so that an unchanged model scores 0.5."""
-    return float((np.sign(margins).mean() + 1) / 2)
-
-
-def _figures(
-    recipe: Recipe, rows: list[Row], answers: list[Answer], after: np.ndarray, before: np.ndarray
-) -> dict[str, float]:
-    if recipe.stage == "sft":
-        tokens = sum(float(answer.weights.sum()) for answer in answers)
-        return {"loss_before": float(-before.sum() / tokens), "loss": float(-after.sum() / tokens)}
-    rewards = recipe.loss.beta * (after - before)
-    if recipe.stage == "dpo":
-        return _pair_figures(rewards)
-    labels = np.array([row["label"] for row in rows])
-    good, bad = rewards[labels], np.sort(rewards[~labels])
-    if not (len(good) and len(bad)):
-        return {}
-    # The share of all pairs of a good and a bad answer in which the good one gains more.
-    below = (np.searchsorted(bad, good, "left") + np.searchsorted(bad, good, "right")) / 2
-    return {"accuracy": float(below.mean() / len(bad)), "margin": float(good.mean() - bad.mean())}
-
-
-def evaluation_text(result: dict[str, Any]) -> str:
-    if "skipped" in result:
-        return f"There is no evaluation: {result['skipped']}."
-    if not result["rows"]:
-        return "No rows were held out, so there is no evaluation. data.eval_fraction holds some out."
-    lines = []
-    for sample in result.get("replies", []):
-        asked = " ".join(sample["prompt"].split())
-        lines.append(f"\nPrompt: {asked if len(asked) <= 100 else '...' + asked[-100:]}")
-        lines += [f"  {when + ':':7} {textwrap.shorten(sample[when], 300)}" for when in ("before", "after")]
-    figures = "they are all of one class, so there is no accuracy"
-    if "loss" in result:
-        figures = f"loss {result['loss_before']:.4f} before, {result['loss']:.4f} after"
-    elif "accuracy" in result:
-        figures = f"preference accuracy {result['accuracy']:.3f}, margin {result['margin']:.3g}"
-    return "\n".join([*lines, f"\nOn {result['rows']} held-out rows: {figures}."])

@@ -12,7 +12,7 @@ from alignment import cli, hub
 from alignment.errors import UserError
 from alignment.runs import Run
 from scripts import install
-from tests.support import ROOT, STAGES
+from tests.support import ROOT
 
 LAYERS = [
     "errors paths files hub console signals", "recipe", "runs checkpoints", "planning", "data", "models", "inputs",
@@ -59,7 +59,14 @@ def test_answers_and_refusals_need_no_torch_and_no_hub(command, status, tmp_path
 )
 def test_a_rehearsal_trains_two_steps_of_the_same_architecture(stage, model, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(hub, "explained", None)  # Any download would fail.
-    overrides = [f"model={model}", "hw=a100_40g", "smoke=true", "train.global_batch=4", "eval.samples=1"]
+    overrides = [
+        f"model={model}",
+        "hw=a100_40g",
+        "smoke=true",
+        "train.global_batch=4",
+        "eval.samples=1",
+        "eval.prompts=1",
+    ]
     assert cli.main([stage, *overrides, f"output_dir={tmp_path}"]) == 0
     run = Run(tmp_path)
     assert [line["step"] for line in run.metrics()] == [1, 2]
@@ -74,15 +81,6 @@ def test_data_prints_one_json_object_and_dumps_what_the_trainer_gets(lab, capsys
     assert json.loads(capsys.readouterr().out)["kept"] == 11
     dumped = [json.loads(line) for line in dump.read_text().splitlines()]
     assert [row["chosen_ids"] for row in dumped] == list(lab.built("dpo").trainer.rows["chosen_ids"])
-
-
-@pytest.mark.parametrize("stage", STAGES)
-def test_the_closing_evaluation(lab, stage):
-    data = (f"data.path={ROOT / 'recipes/data/demo.jsonl'}", "data.eval_fraction=0.1", "train.max_length=256")
-    run = lab.train(stage, *data, "method=full", "train.max_steps=8", "eval.samples=1", "eval.max_new_tokens=4")
-    result = json.loads(run.eval_file.read_text())
-    assert result["loss"] < result["loss_before"] if stage == "sft" else result["accuracy"] > 0.8
-    assert len(result.get("replies", [])) == (stage != "reward")
 
 
 def test_tensorboard_by_option_and_no_token_in_the_run(lab, monkeypatch, capsys):

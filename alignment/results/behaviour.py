@@ -1,0 +1,119 @@
+"""What the replies before and after training are like, and whether the model has degenerated."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from alignment.results.bootstrap import Bootstrap, Figure, mean
+from alignment.results.sampling import Reply
+
+_GRAM = 4
+# docs/results.md lists these limits. They are ours, and wide: a healthy model must not cross one.
+LOOPS, MORE_LOOPS = 0.5, 0.15
+UNSTOPPED, MORE_UNSTOPPED, NEVER_STOPS = 0.5, 0.25, 0.9
+GROWTH, SHRINKAGE = 2.0, 0.2
+SAME, VARIED = 0.25, 0.75
+MORE_SURPRISE = 2.5
+
+
+@dataclass(frozen=True)
+class Flag:
+    text: str
+    new: bool = True  # The starting model did not do it.
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the good held-out answers are like. A model that becomes like them has not degenerated."""
+
+    length: float
+    long: float  # Nine in ten are no longer.
+    repetition: float
+    variety: float
+    surprise: float = 0.0
+
+    @classmethod
+    def of(cls, answers: list[tuple[int, ...]], surprise: float = 0.0) -> "Target":
+        lengths = [len(answer) - 1 for answer in answers]
+        loops = float(np.mean([repetition(answer) for answer in answers]))
+        return cls(float(np.mean(lengths)), float(np.quantile(lengths, 0.9)) + 1, loops, _variety(answers), surprise)
+
+
+@dataclass
+class Sampled:
+    """Both models' replies to the same prompts, and their log-probabilities."""
+
+    before: list[Reply]
+    after: list[Reply]
+    before_by_start: np.ndarray
+    after_by_start: np.ndarray
+    after_by_trained: np.ndarray
+
+
+def repetition(ids: Sequence[int]) -> float:
+    """The share of a reply's runs of four tokens that it has written before."""
+    grams = [tuple(ids[start : start + _GRAM]) for start in range(len(ids) - _GRAM + 1)]
+    return 1 - len(set(grams)) / len(grams) if grams else 0.0
+
+
+def _variety(replies: Sequence[tuple[int, ...]]) -> float:
+    return len(set(replies)) / len(replies)
+
+
+def behaviour_figures(sampled: Sampled) -> dict[str, Figure]:
+    figure, sides = Bootstrap(range(len(sampled.after))).figure, (sampled.after, sampled.before)
+    tokens = [[len(reply.ids) for reply in side] for side in sides]
+    return {
+        "kl": figure("KL from the start, nats a reply", mean(sampled.after_by_trained - sampled.after_by_start)),
+        "length": figure("Reply length, tokens", *(mean([reply.length for reply in side]) for side in sides)),
+        "repetition": figure("Repetition", *(mean([repetition(reply.ids) for reply in side]) for side in sides)),
+        "unstopped": figure(
+            "Replies that do not stop", *(mean([not reply.stopped for reply in side]) for side in sides)
+        ),
+        "surprise": figure(
+            "Starting model's loss on the replies",
+            mean(-sampled.after_by_start, tokens[0]),
+            mean(-sampled.before_by_start, tokens[1]),
+        ),
+    }
+
+
+def flags(stage: str, figures: dict[str, Figure], sampled: Sampled, target: Target | None, limit: int) -> list[Flag]:
+    """`target` is None where the data has no answers. A reward may then ask for any length, or for one answer."""
+    found = []
+    loops, unstopped, length, surprise = (figures[name] for name in ("repetition", "unstopped", "length", "surprise"))
+
+    def rose(figure: Figure, by: float, usual: float = 0.0) -> bool:
+        return figure.direction > 0 and figure.value >= max(figure.before or 0, usual) + by
+
+    usual_loops = target.repetition if target else 0
+    if (new := rose(loops, MORE_LOOPS, usual_loops)) or loops.value >= max(LOOPS, usual_loops + MORE_LOOPS):
+        found.append(
+            Flag(f"Replies loop: {loops.value:.0%} of their text repeats, against {loops.before:.0%} before.", new)
+        )
+    if target is None or target.long <= limit:
+        new = unstopped.value >= UNSTOPPED and rose(unstopped, MORE_UNSTOPPED)
+        if new or (stage == "sft" and unstopped.value >= NEVER_STOPS):
+            text = f"{unstopped.value:.0%} of replies do not stop in {limit} tokens ({unstopped.before:.0%} before)."
+            found.append(Flag(text, new))
+    was = length.before or 0
+    if target and length.direction > 0 and length.value > GROWTH * max(was, target.length):
+        found.append(
+            Flag(f"Replies grew from {was:.0f} to {length.value:.0f} tokens; good answers have {target.length:.0f}.")
+        )
+    if length.direction < 0 and length.value < (SHRINKAGE * min(was, target.length) if target else 1):
+        found.append(Flag(f"Replies shrank from {was:.0f} to {length.value:.1f} tokens."))
+    now, earlier = (_variety([reply.ids for reply in side]) for side in (sampled.after, sampled.before))
+    if now <= SAME and earlier >= VARIED and (target.variety >= VARIED if target else now * len(sampled.after) < 2):
+        found.append(
+            Flag(f"{len(sampled.after)} prompts get only {round(now * len(sampled.after))} different replies.")
+        )
+    # SFT may teach a language that the starting model never knew.
+    if stage != "sft" and rose(surprise, MORE_SURPRISE, target.surprise if target else 0):
+        found.append(
+            Flag(
+                f"Replies are gibberish to the start: loss {surprise.value:.1f}, and {surprise.before:.1f} on its own."
+            )
+        )
+    return found

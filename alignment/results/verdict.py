@@ -1,0 +1,79 @@
+"""From figures to one word and its reason."""
+
+from dataclasses import dataclass
+
+from alignment.results.behaviour import Flag
+from alignment.results.bootstrap import Figure
+
+FEWEST_PROMPTS = 20
+# A loop shows in fewer replies than a gain does.
+FEWEST_FOR_FLAGS = 8
+
+_MEASURED = {
+    "sft": "how well the model predicts held-out answers",
+    "reward": "how often the model ranks held-out pairs as their labels do",
+    "dpo": "whether training made preferred held-out answers more likely than rejected ones",
+    "kto": "whether training made good held-out answers more likely than bad ones",
+}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    what: str
+    figure: Figure
+    prompts: int
+    lower_is_better: bool = False
+
+    @property
+    def direction(self) -> int:
+        if self.prompts < FEWEST_PROMPTS:
+            return 0
+        return -self.figure.direction if self.lower_is_better else self.figure.direction
+
+    def __str__(self) -> str:
+        figure = self.figure
+        said = f"{self.what} is {figure.value:.3f} against {figure.before:.3f}"
+        if self.prompts < FEWEST_PROMPTS or figure.change is None:
+            return f"{said}, on too few prompts to tell ({self.prompts}; it takes {FEWEST_PROMPTS})"
+        said += f" (95% interval of the change {figure.change[0]:+.3f} to {figure.change[1]:+.3f})"
+        return said if self.direction else f"{said}, which chance could give"
+
+
+def decide(evidence: list[Evidence], flags: list[Flag], replies: int, otherwise: str) -> tuple[str, str]:
+    """`otherwise` is the reason when there is no evidence at all."""
+    said = _sentence("; ".join(map(str, evidence)) or otherwise)
+    directions = {each.direction for each in evidence} - {0}
+    if flags:
+        degenerated = replies >= FEWEST_FOR_FLAGS and any(flag.new for flag in flags)
+        word = "worse" if degenerated or directions == {-1} else "inconclusive"
+        opening = "The model has degenerated." if degenerated else "Its replies look degenerate."
+        return word, " ".join([opening, *(flag.text for flag in flags), said])
+    if len(directions) == 2:
+        return "inconclusive", f"The measures disagree. {said}"
+    return {1: "better", -1: "worse", 0: "inconclusive"}[sum(directions)], said
+
+
+def length_caveat(figures: dict[str, Figure]) -> str | None:
+    if "longer_accuracy" not in figures:
+        return None
+    accuracy, longer = figures["accuracy"], figures["longer_accuracy"].value
+    if accuracy.direction <= 0 or accuracy.interval is None or max(longer, 1 - longer) < accuracy.interval[0]:
+        return None
+    return (
+        f"Always picking the {'longer' if longer >= 0.5 else 'shorter'} answer scores {max(longer, 1 - longer):.3f}, "
+        "so the model may have learnt no more than length."
+    )
+
+
+def measured(stage: str, judge: str | None, replies: int) -> str:
+    parts = [_MEASURED.get(stage, "the training reward of replies to held-out prompts")]
+    parts += [f"which replies {judge} prefers"] if judge else []
+    limit = "A reward model that fits labels can still be fooled by other answers."
+    if stage != "reward":
+        limit = "That is not the same as being a better assistant."
+        limit += "" if replies else " No replies were sampled, so degeneration was not looked for."
+    return f"Measured: {', and '.join(parts)}. {limit}"
+
+
+def _sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."
