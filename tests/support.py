@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from alignment import jobs
+from alignment.planning.plan import Plan
 from alignment.recipe.compose import Request
 from alignment.runs import Run
 
@@ -71,9 +72,7 @@ class Lab:
 
 
 def plan_of(run):
-    from alignment.planning.plan import Plan
-
-    return Plan.from_dict(json.loads(run.plan_file.read_text()))
+    return Plan.of(run)
 
 
 def weights_of(run):

@@ -9,11 +9,11 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 
 from alignment.inputs import stored_inputs
+from alignment.models.loading import DTYPES
 from alignment.runs import Run
 from alignment.training.batching import Schedule
 from alignment.training.trl_private import PreparedRows
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 CLASSES = {
     "sft": (trl.SFTTrainer, trl.SFTConfig),
     "reward": (trl.RewardTrainer, trl.RewardConfig),
