@@ -1,26 +1,127 @@
 """What sampling, a reference and a reward model add to the plan of an online stage."""
 
+import dataclasses
+import math
+
+from alignment.errors import UserError
+from alignment.planning import memory, start
 from alignment.planning.hardware import Machine
+from alignment.planning.host import GIB
 from alignment.planning.memory import Estimate
 from alignment.planning.step import Step
+from alignment.recipe.rewards import STAND_IN, reward_parameters
 from alignment.recipe.schema import Recipe
+
+# Prompts are sampled together as far as this much memory goes. More rows make each token cheaper.
+_CARD_SHARE = 0.2
+_CPU_BYTES = GIB / 2
+_LOGIT_COPIES = 4  # In fp32, while a token is drawn.
 
 
 def sequences_per_row(recipe: Recipe) -> int:
-    return 1
+    return recipe.online.samples_per_prompt
+
+
+def cache_room(device: str, capacity_gib: float) -> float:
+    return _CPU_BYTES if device == "cpu" else _CARD_SHARE * capacity_gib * GIB
+
+
+def sampling_bytes(recipe: Recipe, width: int, length: int) -> float:
+    """One prompt's samples: their keys and values at `width` bytes, one layer's twice as it grows, and their logits."""
+    shape = recipe.model.shape
+    assert shape is not None
+    cache = length * 2 * (shape.layers * shape.kv_heads + shape.heads) * shape.head_dim * width
+    return recipe.online.samples_per_prompt * (cache + _LOGIT_COPIES * shape.vocab_size * 4)
 
 
 def estimate(recipe: Recipe, machine: Machine, step: Step, training: Estimate) -> Estimate:
-    return training
+    """`training` is that of samples which share nothing, and stands only where the forward pass is the plain one."""
+    online = recipe.online
+    prompt, new = _longest(recipe)
+    if step.head == "chunked":
+        training = _sharing(step, prompt, new, online.samples_per_prompt)
+    resident = {
+        "reference": step.trainable * step.trained if recipe.loss.beta else 0,
+        "reward": (reward_parameters(online.reward) or 0) * step.compute if online.reward else 0,
+        "cache": online.vllm_memory * machine.capacity_gib * GIB if online.vllm and not online.vllm_url else 0,
+    }
+    moments = [dataclasses.replace(training, terms=training.terms | resident)]
+    if not online.vllm:
+        # Under autocast, rotary embeddings leave the keys as wide as the stream between layers.
+        group = sampling_bytes(recipe, step.residual, prompt + new)
+        share = math.ceil(recipe.train.global_batch / machine.world_size)
+        cache = min(share * group, max(group, cache_room(machine.device, machine.capacity_gib)))
+        idle = next(each for each in memory.moments(dataclasses.replace(step, length=1)) if each.moment != "loading")
+        kept = {} if step.uses_deepspeed else {"gradients": 0}
+        moments.append(Estimate("sampling", idle.terms | kept | resident | {"cache": cache}, idle.offloaded))
+    return max(moments, key=lambda each: each.peak)
+
+
+def _longest(recipe: Recipe) -> tuple[int, int]:
+    """The lengths of prompt and sample at which a group holds the most tokens."""
+    train, new = recipe.train, recipe.online.max_new_tokens
+    prompt = max(1, min(train.max_length - new, train.max_prompt_length or train.max_length))
+    return prompt, min(new, train.max_length - prompt)
+
+
+def _sharing(step: Step, prompt: int, new: int, group: int) -> Estimate:
+    """A group computes its prompt once, but each sample keeps its own copy of the prompt's keys and last states."""
+    shared = dataclasses.replace(step, length=new + math.ceil(prompt / group))
+    shape, repeated = step.shape, step.sequences * (prompt + new) - shared.tokens
+    keys = 2 * (shape.heads if step.repeats_keys else shape.kv_heads) * shape.head_dim * step.compute
+    copies = repeated * (keys * (1 if step.checkpointing else shape.layers) + shape.hidden_size * step.residual)
+    moments = [
+        dataclasses.replace(each, terms=each.terms | {"activations": each.terms["activations"] + copies})
+        if "head" in each.moment or "last layer" in each.moment
+        else each
+        for each in memory.moments(shared)
+    ]
+    return max(moments, key=lambda each: each.peak)
 
 
 def obstacle(recipe: Recipe, machine: Machine, sharding: str) -> str | None:
+    if sharding in ("zero3", "fsdp"):
+        return f"{recipe.stage} samples from whole weights, and it splits them; zero2 splits only the optimizer's state"
     return None
 
 
 def deviations(recipe: Recipe, machine: Machine) -> list[str]:
-    return []
+    if not recipe.online.vllm:
+        return []
+    _check_vllm(recipe, machine)
+    return ["sampling: vLLM draws its own random numbers, so samples change with the hardware and after a resume"]
+
+
+def _check_vllm(recipe: Recipe, machine: Machine) -> None:
+    online, shape = recipe.online, recipe.model.shape
+    assert shape is not None
+    if machine.is_cpu:
+        raise UserError("online.vllm=true needs a GPU. Leave it out, or choose a card with hw=.")
+    if start.frozen_adapter_bytes(recipe):
+        raise UserError(
+            "vLLM would sample without the earlier run's adapter. Start from that run's `alignment export`, or set "
+            "online.vllm=false."
+        )
+    weights = 2 * shape.parameters / recipe.trl.get("vllm_tensor_parallel_size", 1)
+    needed = (weights + sampling_bytes(recipe, 2, recipe.train.max_length)) / GIB / machine.capacity_gib
+    if not online.vllm_url and needed > online.vllm_memory:
+        raised = f"Set online.vllm_memory={math.ceil(needed * 20) / 20:g} or more, or s" if needed < 0.9 else "S"
+        raise UserError(
+            f"vLLM's own copy of the model takes {needed:.0%} of a card, and online.vllm_memory gives it "
+            f"{online.vllm_memory:.0%}. {raised}erve it on other cards with online.vllm_url."
+        )
 
 
 def notes(recipe: Recipe, machine: Machine) -> list[str]:
-    return []
+    online, prompts = recipe.online, recipe.train.global_batch
+    lines = [
+        f"Batches count prompts: a step samples {prompts} x {online.samples_per_prompt} replies of up to "
+        f"{_longest(recipe)[1]} tokens, and trains on them once."
+    ]
+    if online.reward == STAND_IN:
+        lines.append("The reward is a stand-in for this rehearsal: the share of letters in a reply.")
+    elif not online.reward:
+        lines.append("Training needs online.reward. A reward model would add its weights to every device.")
+    elif reward_parameters(online.reward) is None:
+        lines.append(f"{online.reward} is out of reach, so the reward model's weights are not counted.")
+    return lines

@@ -73,7 +73,7 @@ def _check_vllm(recipe: "Recipe") -> None:
     corrected = recipe.stage == "grpo" and recipe.trl.get("vllm_importance_sampling_correction", True)
     if corrected and (online.top_k or online.top_p < 1):
         raise UserError(
-            "grpo corrects for vLLM's rounding by comparing probabilities, which online.top_p and online.top_k distort. "
+            "grpo corrects for vLLM's rounding by comparing probabilities, which online.top_p and top_k distort. "
             "Remove them, or add trl.vllm_importance_sampling_correction=false."
         )
 

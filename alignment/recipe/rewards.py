@@ -1,75 +1,45 @@
-"""What `online.reward` names, as far as that can be told without running or loading it."""
+"""The reward of a rehearsal, and the size of a reward model. Neither runs the user's code or loads weights."""
 
 import dataclasses
+import functools
 import importlib.util
-import re
+import math
 from pathlib import Path
 
 from alignment.errors import UserError
-from alignment.hub import fetch
-from alignment.recipe.origin import Origin, resolve_origin
+from alignment.recipe.origin import resolve_origin
 from alignment.recipe.schema import Recipe
+from alignment.recipe.shape import shape_from_config
 
 STAND_IN = f"{__name__}:stand_in"
-_REHEARSED_BYTES = 2**31  # A larger reward model would keep a rehearsal from running on any machine.
+_REHEARSED_PARAMETERS = 5e8  # A larger reward model would keep a rehearsal from running on any machine.
 
 
 def stand_in(completions: list[str]) -> list[float]:
-    """A reward for rehearsals, which varies over any text: the share of letters."""
+    """A reward that varies over any text: the share of letters."""
     return [sum(map(str.isalpha, text)) / (len(text) + 1) for text in completions]
 
 
-def is_function(reward: str) -> bool:
-    return bool(re.fullmatch(r"(.+\.py|[\w.]+):[\w.]+", reward)) and not Path(reward).expanduser().is_dir()
-
-
-def function_file(reward: str) -> Path:
-    place = reward.rpartition(":")[0]
-    if place.endswith(".py"):
-        file = Path(place).expanduser()
-    else:
-        try:
-            found = importlib.util.find_spec(place)
-        except (ImportError, ValueError):
-            found = None
-        file = Path(found.origin) if found and found.origin else Path(*place.split(".")).with_suffix(".py")
-    if not file.is_file():
-        raise UserError(f"online.reward={reward}: there is no {place}. Give FILE.py:FUNCTION, by its path from here.")
-    return file.resolve()
-
-
-def model_origin(reward: str) -> Origin:
+def reward_parameters(reward: str) -> int | None:
+    """0 for a function, and None for a model whose config.json is out of reach."""
+    if ":" in Path(reward).name and not Path(reward).is_dir():
+        return 0
     path = Path(reward).expanduser()
-    if not path.exists() and (reward.startswith((".", "/", "~", "runs/")) or reward.count("/") > 1):
-        raise UserError(f"online.reward={reward}: there is no such folder. Give a reward run, or FILE.py:FUNCTION.")
-    if path.is_file():
-        raise UserError(f"online.reward={reward} is a file. Name a function in it, as in {reward}:FUNCTION.")
+    return _parameters(str(path)) if path.exists() else _parameters_on_hub(reward)
+
+
+def _parameters(source: str) -> int | None:
     try:
-        return resolve_origin(str(path) if path.exists() else reward)
-    except UserError as error:
-        raise UserError(f"online.reward={reward}: {str(error).replace('model.path', 'online.reward')}") from None
+        config = resolve_origin(source).config
+        # DistilBERT's names. An encoder has about the weights of a decoder with its dimensions.
+        shape = shape_from_config({"hidden_size": config.get("dim"), "n_inner": config.get("hidden_dim"), **config})
+    except UserError:
+        return None
+    return shape.parameters - (0 if shape.tied_embeddings else shape.vocab_size * shape.hidden_size)
 
 
-def template_files(origin: Origin) -> list[Path]:
-    """What decides the text that a reward model is shown."""
-    source, revision = origin.tokenizer_source()
-    names = ("chat_template.jinja", "tokenizer.json") if Path(source).is_dir() else ()
-    return [file for name in names if (file := fetch(source, name, revision))]
-
-
-def require_reward(recipe: Recipe) -> None:
-    """Planning and preparing data need no reward. Training does."""
-    if not recipe.is_online:
-        return
-    reward = recipe.online.reward
-    if not reward:
-        raise UserError(
-            f"{recipe.stage} needs a reward. Add online.reward= with a reward run, a sequence classifier, or "
-            "FILE.py:FUNCTION; smoke=true rehearses without one."
-        )
-    (function_file if is_function(reward) else model_origin)(reward)
-    if recipe.online.vllm and importlib.util.find_spec("vllm") is None:
-        raise UserError("online.vllm=true needs vLLM, which is not installed: pip install 'trl[vllm]', or leave it out.")
+# The planner asks at every trial, and a Hub that cannot be reached is slow to say so.
+_parameters_on_hub = functools.cache(_parameters)
 
 
 def with_rehearsed_reward(recipe: Recipe, own_data: bool) -> Recipe:
@@ -77,19 +47,18 @@ def with_rehearsed_reward(recipe: Recipe, own_data: bool) -> Recipe:
     if not recipe.is_online:
         return recipe
     online = dataclasses.replace(recipe.online, vllm=False, vllm_url=None)
-    if not _can_rehearse(online.reward or "", own_data):
+    if not (online.reward and _can_rehearse(online.reward, own_data)):
         online = dataclasses.replace(online, reward=STAND_IN, reward_label=None)
     trl = {name: value for name, value in recipe.trl.items() if not name.startswith("vllm_")}
     return dataclasses.replace(recipe, online=online, trl=trl)
 
 
 def _can_rehearse(reward: str, own_data: bool) -> bool:
-    try:
-        if is_function(reward):
-            return own_data and function_file(reward).is_file()
-        if not reward or not Path(reward).expanduser().is_dir():
-            return False
-        base = Path(model_origin(reward).base)
-    except UserError:
+    if Path(reward).expanduser().is_dir():
+        return (reward_parameters(reward) or math.inf) < _REHEARSED_PARAMETERS
+    place = reward.rpartition(":")[0]
+    if not place or not own_data:
         return False
-    return base.is_absolute() and sum(file.stat().st_size for file in base.glob("*.safetensors")) < _REHEARSED_BYTES
+    if place.endswith(".py"):
+        return Path(place).expanduser().is_file()
+    return importlib.util.find_spec(place.partition(".")[0] or "_") is not None

@@ -36,8 +36,9 @@ _FREE_EVERYWHERE = [
 ]  # fmt: skip
 
 _FREE_ONLINE = [
-    *_FREE_EVERYWHERE, "router_aux_loss_coef", "mask_truncated_completions", "vllm_model_impl",
-    "vllm_enable_sleep_mode", "vllm_tensor_parallel_size", "vllm_server_timeout", "vllm_group_port",
+    *(name for name in _FREE_EVERYWHERE if name != "activation_offloading"),
+    "router_aux_loss_coef", "mask_truncated_completions", "vllm_model_impl", "vllm_enable_sleep_mode",
+    "vllm_tensor_parallel_size", "vllm_server_timeout", "vllm_group_port",
 ]  # fmt: skip
 
 # What `trl.NAME=value` may set.

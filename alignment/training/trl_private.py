@@ -9,7 +9,8 @@ from typing import Any
 from unittest import mock
 
 from peft.tuners.trainable_tokens import layer as token_layer
-from trl.trainer import dpo_trainer, kto_trainer
+from transformers import Trainer
+from trl.trainer import dpo_trainer, grpo_trainer, kto_trainer, rloo_trainer
 
 from alignment.models.sharded import gathered
 
@@ -21,11 +22,30 @@ class PreparedRows:
         return dataset
 
 
+class GivenSamples:
+    """Mix in before RLOO or GRPO: a pass holds its samples already, so TRL neither draws them nor counts passes."""
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        return inputs
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        return Trainer.training_step(self, *args, **kwargs)
+
+
+def vllm_engine(trainer: Any) -> Any:
+    return trainer.vllm_generation
+
+
+def router_options(trainer: Any) -> dict[str, bool]:
+    """What TRL's online losses ask of a mixture of experts."""
+    return {"output_router_logits": True} if trainer.aux_loss_enabled else {}
+
+
 @contextlib.contextmanager
 def no_reference_model() -> Iterator[None]:
     """While a trainer is built, keep it from loading a second copy of the weights."""
     with contextlib.ExitStack() as stack:
-        for module in (dpo_trainer, kto_trainer):
+        for module in (dpo_trainer, kto_trainer, rloo_trainer, grpo_trainer):
             stack.enter_context(mock.patch.object(module, "create_model_from_path", return_value=None))
         yield
 
@@ -79,6 +99,9 @@ class _OneRank:
         return value.detach()
 
     gather_for_metrics = gather
+
+    def reduce(self, value: Any, reduction: str) -> Any:
+        return value.detach()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._accelerator, name)

@@ -1,0 +1,139 @@
+"""Samples from a language model. Each is decided by its own seed, and not by the batch or device that it falls on."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import (
+    GenerationConfig,
+    LogitsProcessor,
+    LogitsProcessorList,
+    PreTrainedModel,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from alignment.errors import RunFailed
+
+
+@dataclass(frozen=True)
+class Sampling:
+    stop_ids: Sequence[int]
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+
+
+@dataclass(frozen=True)
+class Wish:
+    """One sample to draw."""
+
+    prompt: tuple[int, ...]
+    seed: tuple[int, ...]
+    limit: int  # New tokens, with the terminator.
+
+
+def draw(logits: Tensor, streams: Sequence[np.random.RandomState], sampling: Sampling) -> Tensor:
+    """A token for each row of `logits` [rows, vocabulary], from that row's stream of random numbers.
+
+    The token whose probability over an exponential number is largest is an exact draw, and rounding changes it only
+    in a near tie. One number against the cumulative sum would not do: rounding shifts that by more than a rare token's
+    width. Drawing a block of the vocabulary and then a token in it needs hundreds of numbers, not one for every token.
+    """
+    logits = logits.float() if sampling.temperature == 1 else logits.float() / sampling.temperature
+    if sampling.top_k:
+        logits = TopKLogitsWarper(sampling.top_k)(None, logits)
+    if sampling.top_p < 1:
+        logits = TopPLogitsWarper(sampling.top_p)(None, logits)
+    rows, words = logits.shape
+    side = math.isqrt(words - 1) + 1
+    blocks = F.pad(logits.softmax(-1), (0, side * side - words)).view(rows, side, side)
+    masses = blocks.sum(-1)
+    if not masses.isfinite().all():
+        raise RunFailed("The model's probabilities are not finite. Lower train.lr; in fp16, use hw.precision=fp32.")
+    noise = masses.new_tensor(np.stack([stream.standard_exponential((2, side)) for stream in streams]))
+    block = (masses / noise[:, 0]).argmax(-1)
+    return block * side + (blocks[torch.arange(rows), block] / noise[:, 1]).argmax(-1)
+
+
+@torch.no_grad()
+def sample_sharing(model: PreTrainedModel, wishes: Sequence[Wish], sampling: Sampling) -> list[list[int]]:
+    """For models of attention alone. Equal prompts are read once, and a sample that has ended costs nothing more."""
+    prompts = {prompt: place for place, prompt in enumerate(dict.fromkeys(wish.prompt for wish in wishes))}
+    ids, mask = _left_padded(list(prompts), model.device)
+    streams = [np.random.RandomState(list(wish.seed)) for wish in wishes]
+    samples: list[list[int]] = [[] for _ in wishes]
+    output = model(
+        input_ids=ids,
+        attention_mask=mask,
+        position_ids=(mask.cumsum(1) - 1).clamp(min=0),
+        use_cache=True,
+        logits_to_keep=1,
+    )
+    rows = torch.tensor([prompts[wish.prompt] for wish in wishes], device=model.device)
+    cache, logits, mask = output.cache, output.logits[rows, -1], mask[rows]
+    cache.reorder_cache(rows)
+    live = list(range(len(wishes)))
+    while True:
+        tokens = draw(logits, [streams[index] for index in live], sampling)
+        going = []
+        for row, (index, token) in enumerate(zip(live, tokens.tolist(), strict=True)):
+            samples[index].append(token)
+            if token not in sampling.stop_ids and len(samples[index]) < wishes[index].limit:
+                going.append(row)
+        if not going:
+            return samples
+        if len(going) < len(live):
+            rows = torch.tensor(going, device=model.device)
+            cache.reorder_cache(rows)
+            live, tokens, mask = [live[row] for row in going], tokens[rows], mask[rows]
+        positions, mask = mask.sum(1, keepdim=True), F.pad(mask, (0, 1), value=1)
+        logits = model(
+            input_ids=tokens[:, None],
+            attention_mask=mask,
+            position_ids=positions,
+            cache=cache,
+            use_cache=True,
+        ).logits[:, -1]
+
+
+def sample_plainly(model: PreTrainedModel, wishes: Sequence[Wish], sampling: Sampling) -> list[list[int]]:
+    """The same samples through `generate`, which knows every architecture's cache."""
+    samples: dict[int, list[int]] = {}
+    own_settings = model.generation_config
+    # `generate` fills whatever it is not given from the model's own settings, such as a repetition penalty.
+    model.generation_config = GenerationConfig(use_cache=True, eos_token_id=list(sampling.stop_ids), pad_token_id=0)
+    try:
+        # A row goes on until its batch ends, which must not take it past the model's last position.
+        for limit in dict.fromkeys(wish.limit for wish in wishes):
+            batch = {index: wish for index, wish in enumerate(wishes) if wish.limit == limit}
+            ids, mask = _left_padded([wish.prompt for wish in batch.values()], model.device)
+            drawing = LogitsProcessorList([_Draw(list(batch.values()), sampling)])
+            output = model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=limit, logits_processor=drawing)
+            for index, row in zip(batch, output[:, ids.shape[1] :].tolist(), strict=True):
+                end = next((place for place, token in enumerate(row) if token in sampling.stop_ids), len(row))
+                samples[index] = row[: end + 1]
+    finally:
+        model.generation_config = own_settings
+    return [samples[index] for index in range(len(wishes))]
+
+
+class _Draw(LogitsProcessor):
+    """Leaves greedy decoding only the drawn token."""
+
+    def __init__(self, wishes: Sequence[Wish], sampling: Sampling) -> None:
+        self.streams, self.sampling = [np.random.RandomState(list(wish.seed)) for wish in wishes], sampling
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        return torch.full_like(scores, -torch.inf).scatter_(1, draw(scores, self.streams, self.sampling)[:, None], 0.0)
+
+
+def _left_padded(prompts: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    width = max(map(len, prompts))
+    ids = [[0] * (width - len(prompt)) + list(prompt) for prompt in prompts]
+    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    return torch.tensor(ids, device=device), torch.tensor(mask, device=device)
