@@ -12,11 +12,13 @@ from pathlib import Path
 
 from alignment import by_hand, jobs
 from alignment.errors import UserError, suggest
+from alignment.files import write_atomically
+from alignment.paths import cache_dir
 from alignment.planning.display import plan_summary
 from alignment.planning.plan import Plan
 from alignment.planning.planner import choose
 from alignment.recipe import overrides, published
-from alignment.recipe.compose import Request
+from alignment.recipe.compose import DEFAULT_MODEL, Request
 from alignment.recipe.identity import experiment_id
 from alignment.recipe.origin import Origin
 from alignment.recipe.quantization import base_quantization
@@ -27,15 +29,13 @@ from alignment.sweeps import run_apart
 
 # Later stages get these from the run before them.
 _FIRST_ONLY = ("model.path", "model.revision", "model.tokenizer", "model.template", "model.shape")
-_LAST_ONLY = ("hub.push",)
-# Where the runs are taken to be while planning. Nothing is there, so nothing is read from a run that is unfinished.
-_AHEAD = Path("/dev/null")
 
 
 @dataclass
 class Stage:
     request: Request
     fed: dict[str, str]  # The keys that name an earlier run, each with that run's stage.
+    stand_ins: dict[str, Path]  # For those runs, while planning.
     fixed: list[str]  # What makes it compose before that run exists, and keeps a rehearsal's real plan real.
     has_own_folder: bool
     recipe: Recipe = field(default_factory=Recipe)
@@ -44,7 +44,7 @@ class Stage:
         return self.request.adding(*(f"{key}={folders[stage]}" for key, stage in self.fed.items()))
 
     def ahead(self) -> Request:
-        return self.reading({stage: _AHEAD / stage for stage in STAGES}).adding(*self.fixed)
+        return self.reading(self.stand_ins).adding(*self.fixed)
 
 
 def train(request: Request) -> int:
@@ -86,8 +86,8 @@ def lay_out(request: Request) -> dict[str, Stage]:
     """Every stage, composed. `stages=[a,b]` chooses them, and `STAGE.key=value` reaches one alone."""
     typed = [(*_addressed(text), text) for text in request.overrides]
     wanted = [text.partition("=")[2] for owner, key, text in typed if (owner, key) == (None, "stages")]
-    shared = {text: key for owner, key, text in typed if owner is None and key != "stages"}
-    chain = _chosen(dataclasses.replace(request, overrides=list(shared)).pipeline(), wanted[-1] if wanted else None)
+    shared = [text for owner, key, text in typed if owner is None and key != "stages"]
+    chain = _chosen(dataclasses.replace(request, overrides=shared).pipeline(), wanted[-1] if wanted else None)
     for owner, _, text in typed:
         if owner and owner not in chain:
             raise UserError(
@@ -95,21 +95,20 @@ def lay_out(request: Request) -> dict[str, Stage]:
             )
     stages: dict[str, Stage] = {}
     for name, run in chain.items():
-        own = {text.lstrip("+").replace(f"{name}.", "", 1): key for owner, key, text in typed if owner == name}
-        fed = _feeders(name, list(stages), {*own.values(), *({"online.reward"} & {*shared.values()})})
-        texts = [
-            text
-            for text, key in shared.items()
-            if key != "published"
-            and not (key.startswith(_FIRST_ONLY) and "model.path" in fed)
-            and not (key in _LAST_ONLY and name != list(chain)[-1])
-            and not (key.startswith("online.") and name not in ONLINE_STAGES and {*chain} & {*ONLINE_STAGES})
-        ]
-        each = dataclasses.replace(
-            request, stage=name, overrides=[*texts, *([f"published={run}"] if run else []), *own]
+        own = [text.replace(f"{name}.", "", 1) for owner, _, text in typed if owner == name]
+        fed = _feeders(name, list(stages), _keys(own) | _keys(shared) & {"online.reward"})
+        start = stages[fed["model.path"]].recipe if "model.path" in fed else None
+        texts = [text for text in shared if _reaches(_addressed(text)[1], name, list(chain), start is not None)]
+        if run:
+            texts.append(f"published={run}")
+        # A model.path would otherwise turn the default model's settings off.
+        if start and start.model.name == DEFAULT_MODEL and "model" not in _keys(texts):
+            texts.append(f"model={DEFAULT_MODEL}")
+        each = dataclasses.replace(request, stage=name, overrides=texts + own)
+        stand_ins = {earlier: _stand_in(stages[earlier].recipe) for earlier in fed.values()}
+        stages[name] = stage = Stage(
+            each, fed, stand_ins, _shape_of(start) if start else [], "output_dir" in _keys(own)
         )
-        fixed = _shape_of(stages[fed["model.path"]].recipe) if "model.path" in fed else []
-        stages[name] = stage = Stage(each, fed, fixed, "output_dir" in own.values())
         with _at(name):
             stage.recipe = stage.ahead().compose()
     if len({stage.recipe.smoke for stage in stages.values()}) > 1:
@@ -140,19 +139,25 @@ def requests(stages: dict[str, Stage]) -> dict[str, Request]:
 def _check(stages: dict[str, Stage], runs: dict[str, Request]) -> None:
     """Refuses now what a later stage would refuse only after the earlier ones had trained."""
     from alignment.data.sources import resolve
+    from alignment.training.rewarding import require_reward
 
     quantized: dict[str, dict | None] = {}
-    summaries = []
+    summaries, earlier_folders = [], set[str]()
     for name, stage in stages.items():
         with _at(name):
             ahead = stage.ahead().adding(f"output_dir={_folder_of(runs[name])}")
+            if (judge := stage.recipe.eval.judge) and str(Path(judge).resolve()) in earlier_folders:
+                ahead = ahead.adding("eval.enabled=false")
+            if not stage.recipe.smoke:
+                require_reward(stage.recipe)
             recipe, plan = choose(ahead.compose) if stage.recipe.smoke else jobs.decide(ahead)[1:]
             earlier = quantized.get(stage.fed.get("model.path", ""))
             kept = base_quantization(recipe, Origin("", quantization=earlier))
             quantized[name] = kept if recipe.uses_adapter else None
-            if not recipe.smoke or has_local_data(recipe):
+            if not Run(_folder_of(runs[name])).has_progress() and (not recipe.smoke or has_local_data(recipe)):
                 for source in recipe.data.mix or [recipe.data]:
-                    resolve(source)
+                    resolve(source, recipe.commits)
+        earlier_folders.add(_folder_of(runs[name]))
         summaries.append(_summary(stage, recipe, plan))
     print(f"Pipeline: {', then '.join(stages)}")
     if not recipe.smoke:
@@ -163,8 +168,8 @@ def _summary(stage: Stage, recipe: Recipe, plan: Plan) -> str:
     own = tuple(f"{published.OVERRIDE}{key}=" for key in stage.fed)
     deviations = [line for line in plan.deviations if not line.startswith(own)]
     text = plan_summary(recipe, dataclasses.replace(plan, deviations=deviations))
-    for earlier in stage.fed.values():
-        text = text.replace(str(_AHEAD / earlier), f"the {earlier} run")
+    for earlier, folder in stage.stand_ins.items():
+        text = text.replace(str(folder), f"the {earlier} run")
     return text
 
 
@@ -173,6 +178,19 @@ def _addressed(text: str) -> tuple[str | None, str]:
     key = text.partition("=")[0].lstrip("+~")
     stage, dot, rest = key.partition(".")
     return (stage, rest) if dot and stage in STAGES else (None, key)
+
+
+def _keys(texts: list[str]) -> set[str]:
+    return {_addressed(text)[1] for text in texts}
+
+
+def _reaches(key: str, stage: str, chain: list[str], follows: bool) -> bool:
+    """Whether an override that names no stage is for this one."""
+    if key.startswith("online.") and {*chain} & {*ONLINE_STAGES}:
+        return stage in ONLINE_STAGES
+    if key == "hub.push":
+        return stage == chain[-1]
+    return key != "published" and not (follows and key.startswith(_FIRST_ONLY))
 
 
 def _chosen(chain: dict[str, str | None], wanted: str | None) -> dict[str, str | None]:
@@ -198,6 +216,27 @@ def _feeders(name: str, earlier: list[str], given: set[str]) -> dict[str, str]:
     return {key: stage for key, stage in fed.items() if key not in given}
 
 
+def _stand_in(recipe: Recipe) -> Path:
+    """What planning reads in place of a run that is yet to train. A reward model's size counts; a policy's is given."""
+    shape = recipe.model.shape
+    assert shape is not None
+    folder = cache_dir("stand-ins") / f"{recipe.stage}-{shape.family}-{shape.parameters}"
+    if recipe.stage == "reward":
+        config = {
+            "model_type": shape.family, "hidden_size": shape.hidden_size, "num_hidden_layers": shape.layers,
+            "num_attention_heads": shape.heads, "num_key_value_heads": shape.kv_heads, "head_dim": shape.head_dim,
+            "intermediate_size": shape.intermediate_size, "vocab_size": shape.vocab_size,
+            "tie_word_embeddings": shape.tied_embeddings, "architectures": ["ForSequenceClassification"],
+            "id2label": {0: "score"},
+        }  # fmt: skip
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            write_atomically(folder / "config.json", json.dumps(config))
+        except OSError as error:
+            raise UserError(f"Cannot write to {folder}: {error.strerror}. XDG_CACHE_HOME moves it.") from None
+    return folder
+
+
 def _shape_of(recipe: Recipe) -> list[str]:
     assert recipe.model.shape is not None
     values = dataclasses.asdict(recipe.model.shape)
@@ -213,4 +252,4 @@ def _at(stage: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"At the {stage} stage: {error} ({stage}.KEY=value reaches this stage alone.)") from None
+        raise UserError(f"At the {stage} stage: {error}") from None

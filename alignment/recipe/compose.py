@@ -54,10 +54,8 @@ class Request:
         # The size's defaults depend on the model, which may be known only by its path, and MeZO's on `mezo.lora`.
         draft, model_size = layers.stacked(self.stage, method, None, method in ADAPTER_METHODS)
         shape = draft.model.shape or shape_from_config(_origin_config(draft))
-        size = layers.chosen.get("size") or (model_size if draft.model.shape else None)
-        recipe, _ = layers.stacked(
-            self.stage, method, size or _size_of(layers.groups, shape.parameters), draft.uses_adapter
-        )
+        size = layers.chosen.get("size") or model_size or _size_of(layers.groups, shape.parameters)
+        recipe, _ = layers.stacked(self.stage, method, size, draft.uses_adapter)
         recipe.model.shape = shape
         if shape.max_positions and "max_length" not in merged(*layers.user).get("train", {}):
             recipe.train.max_length = min(recipe.train.max_length, shape.max_positions)
@@ -120,7 +118,7 @@ class _Layers:
     published: Layer = field(default_factory=dict)  # The overlay's values.
 
     def stacked(self, stage: str, method: str, size: str | None, adapter: bool) -> tuple[Recipe, str | None]:
-        """The recipe, and the size that its model's file names."""
+        """The recipe, and its size if the files settle that."""
         groups, chosen, given = self.groups, self.chosen, [self.published, *self.user]
 
         def expand(layer: Layer) -> Layer:
@@ -141,11 +139,16 @@ class _Layers:
         values = _settled(staged, sized, expand(groups.load("method", method)), source, model, hardware)
         user = [_settled(expand(layer)) for layer in self.user]
         values = _yielding(merged(values, published), merged(*user), bool(self.overlay))
+        # A published rate may stand in the size's file, and holds whatever weights the user starts from.
+        parameters = (values.get("model", {}).get("shape") or {}).get("parameters") if self.overlay else None
         for layer in user:
             values = _apply(values, layer)
         name = self.overlay.name if self.overlay else None
         values = merged(values, {"stage": stage, "method": method, "size": size or "", "published": name})
-        return to_recipe(values), model_size
+        recipe = to_recipe(values)
+        if parameters:
+            return recipe, model_size or _size_of(groups, parameters)
+        return recipe, model_size if recipe.model.shape else None
 
 
 def _kind(method: str) -> str:

@@ -44,9 +44,7 @@ def deviations(recipe: Recipe) -> list[str]:
         record = _record_at(now)
         source = _feeding(earlier, key)
         if source is None or (record.get("published") or {}).get("id") != source:
-            whose = "our" if key in overlay.ours or key in overlay.deviations else "the published"
-            original = f"the output of {source}" if source and (overlay.stand_in or was is None) else None
-            lines.append(f"{OVERRIDE}{key}={shown(now)} in place of {original or f'{whose} {shown(was)}'}")
+            lines.append(f"{OVERRIDE}{key}={shown(now)}{_instead(overlay, key, was, source)}")
         elif any(line.startswith(OVERRIDE) for line in record.get("deviations", [])):
             lines.append(f"{OVERRIDE}{key} is a run of {source} that has overrides of its own")
     return lines + [f"{topic}: {text}" for topic, text in overlay.deviations.items() if topic not in changes]
@@ -94,6 +92,14 @@ def _changes(recipe: Recipe, published: Recipe) -> dict[str, tuple[Any, Any]]:
     if "model.path" in keys:
         keys = [key for key in keys if key not in _OF_THE_WEIGHTS or key in now]
     return {key: (was.get(key), now.get(key)) for key in keys}
+
+
+def _instead(overlay: Overlay, key: str, was: Any, source: str | None) -> str:
+    if source and (overlay.stand_in or was is None):
+        return f" in place of the output of {source}"
+    if was is None:
+        return ", which the published recipe leaves unset"
+    return f" in place of {'our' if key in overlay.ours else 'the published'} {shown(was)}"
 
 
 def _feeding(earlier: list[Overlay], key: str) -> str | None:

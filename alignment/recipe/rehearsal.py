@@ -5,6 +5,7 @@ import glob
 from pathlib import Path
 
 from alignment.recipe.data_schema import Data
+from alignment.recipe.rewards import with_rehearsed_reward
 from alignment.recipe.schema import Recipe
 from alignment.recipe.shape import Shape
 
@@ -20,8 +21,9 @@ def shrunk(recipe: Recipe, shape: Shape) -> Recipe:
         max_length=min(recipe.train.max_length, shape.max_positions or recipe.train.max_length),
     )
     model = dataclasses.replace(recipe.model, tokenizer=None, shape=shape)
-    data = recipe.data if has_local_data(recipe) else Data("bundled:demo")
-    return dataclasses.replace(recipe, model=model, train=train, data=data)
+    local = has_local_data(recipe)
+    tiny = dataclasses.replace(recipe, model=model, train=train, data=recipe.data if local else Data("bundled:demo"))
+    return with_rehearsed_reward(tiny, local)
 
 
 def has_local_data(recipe: Recipe) -> bool:

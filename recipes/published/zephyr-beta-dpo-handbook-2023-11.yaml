@@ -12,7 +12,7 @@ recipe:
   loss.beta: 0.1
 ours: [train.weight_decay, data.system]
 deviations:
-  labels: UltraFeedback's labels were corrected after this run, so today's data set is not the one that it used
+  data.path: UltraFeedback's labels were corrected after this run, so today's data set is not the one that it used
 results:
   - {name: MT-Bench of a user's own run, value: 7.09}
 notes:

@@ -14,4 +14,4 @@ recipe:
   lora: {r: 64, alpha: 16, dropout: 0.1, targets: [q_proj, k_proj, v_proj, o_proj]}
 ours: [train.weight_decay, data.system]
 deviations:
-  labels: UltraFeedback's labels were corrected after this run, so today's data set is not the one that it used
+  data.path: UltraFeedback's labels were corrected after this run, so today's data set is not the one that it used

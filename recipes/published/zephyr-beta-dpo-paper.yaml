@@ -13,7 +13,7 @@ recipe:
   loss.beta: 0.1
 ours: [train.max_length, train.max_prompt_length, data.system, train.seed, train.max_grad_norm]
 deviations:
-  labels: UltraFeedback's labels were corrected after this run, so today's data set is not the one that it used
+  data.path: UltraFeedback's labels were corrected after this run, so today's data set is not the one that it used
 results:
   - {name: MT-Bench, value: 7.34}
   - {name: AlpacaEval 1 win %, value: 90.6}
