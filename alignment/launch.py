@@ -26,7 +26,7 @@ _MEETING_SECONDS = 4 * 3600
 def launch(run: Run, plan: Plan, hw: Hardware) -> None:
     """Returns when the workers have finished or stopped as asked. Raises what made one of them fail."""
     with signals.stopping_through(run.stop_file):
-        if plan.sharding == "none":
+        if plan.sharding in ("none", "device_map"):
             from alignment.worker import work
 
             work(run)

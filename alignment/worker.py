@@ -16,6 +16,8 @@ from alignment.console import quiet_libraries
 from alignment.errors import OutOfMemory, RunFailed, UserError
 from alignment.files import building, write_atomically
 from alignment.inputs import Inputs, stored_inputs
+from alignment.models import subset
+from alignment.models.loading import load_unrounded
 from alignment.models.saving import write_model
 from alignment.models.sharded import full_shape, trainable, whole
 from alignment.models.tuning import tune_process
@@ -91,6 +93,8 @@ def _announce(run: Run, built: Built) -> None:
     tuned = sum(full_shape(parameter).numel() for parameter in trainable(model).values())
     total = sum(_weights_in(parameter) for parameter in model.parameters())
     ranks.say(f"Parameters: {tuned:,} trainable of {total:,} ({tuned / total:.2%}).")
+    if built.trainer.recipe.method == "freeze":
+        ranks.say(f"Training: {subset.describe(model)}.")
     if built.start.plain_because:
         ranks.say(f"Taking the plain padded path: {built.start.plain_because}.")
     if ranks.is_main():
@@ -110,8 +114,13 @@ def _save_model(run: Run, built: Built, inputs: Inputs) -> None:
     for name, parameter in trainable(model).items():
         value = whole(parameter)
         if ranks.is_main():
-            weights[name] = value.to("cpu", torch.float32)
+            weights[name] = value.cpu()
     if ranks.is_main():
+        if recipe.method == "freeze":
+            # Frozen weights may have been rounded as they loaded, so they are read again.
+            model = load_unrounded(recipe, trainer.plan, origin, inputs.chat)
+            subset.overlay(model, weights, built.start.new_ids)
+            weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
         chain = {
             "quantization": base_quantization(recipe, origin, trainer.plan.precision) if recipe.uses_adapter else None,
             "runs": run.record()["chain"],

@@ -50,6 +50,7 @@ def _fuse_lora(layer: LoraLayer) -> None:
 def _fuse_norm(layer: nn.Module) -> None:
     def forward(hidden: Tensor) -> Tensor:
         weight, epsilon = layer.weight, layer.variance_epsilon
+        hidden = hidden.to(weight.device)  # This forward replaces a device map's hook.
         if hidden.is_cuda and hidden.dtype == weight.dtype:
             # Autocast would run this in fp32 and return that. The kernel accumulates in fp32 anyway.
             with torch.autocast("cuda", enabled=False):

@@ -1,6 +1,8 @@
 """Loads the starting policy: base weights, quantized or not, with any earlier adapter in place."""
 
 import contextlib
+import copy
+import dataclasses
 import gc
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,12 +14,16 @@ from peft import LoraConfig
 from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from alignment.data.tokenizer import Chat
 from alignment.errors import UserError
 from alignment.models.adapters import Adapter, lora_targets
+from alignment.models.layers import device_map
 from alignment.models.sharded import editing, full_shape
 from alignment.models.shared_prefix import obstacle
+from alignment.models.subset import freeze_the_rest, hold_in_two_dtypes
+from alignment.planning.methods import layers_per_card
 from alignment.planning.plan import Plan
 from alignment.recipe.origin import Origin
 from alignment.recipe.quantization import base_quantization
@@ -57,12 +63,19 @@ def load_start(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, training:
             "it loads. Run `alignment export` on that run, and start from the result."
         )
     # Under DeepSpeed the fp32 copy of a trainable weight lives in the optimizer.
-    fp32_weights = training and not recipe.uses_adapter and plan.sharding not in ("zero2", "zero3")
+    fp32_weights = training and recipe.method in ("full", "freeze") and plan.sharding not in ("zero2", "zero3")
     dtype = torch.float32 if fp32_weights else DTYPES[plan.precision]
+    two_dtypes = fp32_weights and recipe.method == "freeze" and plan.precision != "fp32"
+    if two_dtypes and config.dtype in DTYPES.values() and not (origin.adapter or quantization):
+        dtype = config.dtype  # As stored, so that what trains is never rounded on its way to fp32.
     if recipe.stage == "reward":
         config.num_labels = 1
     auto_class = AutoModelForSequenceClassification if recipe.stage == "reward" else AutoModelForCausalLM
     options = _placement(plan, training)
+    if training and plan.sharding == "device_map":
+        options["device_map"] = _split_over_cards(auto_class, config, recipe, plan)
+    elif two_dtypes and options:
+        options["device_map"] = "cpu"
     if quantization:
         options["quantization_config"] = _bitsandbytes(quantization, DTYPES[plan.precision], plan)
     with _explained(origin.base):
@@ -94,12 +107,25 @@ def load_start(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, training:
     _set_special_tokens(model, chat)
     if not (training and recipe.train.dropout):
         _disable_dropout(model)
+    if training and recipe.method == "freeze":
+        freeze_the_rest(model, recipe)
+    if two_dtypes:
+        on_card = plan.device == "cuda" and plan.sharding != "fsdp"
+        device = torch.device("cuda", torch.cuda.current_device()) if on_card else None
+        hold_in_two_dtypes(model, DTYPES[plan.precision], device, wide_norms=plan.device == "cpu")
     return Start(
         model=model,
         earlier=earlier if recipe.uses_adapter else Adapter(),
         new_ids=sorted({*chat.new_ids, *(set(added) - known)}),
         plain_because=plain_because,
     )
+
+
+def load_unrounded(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat) -> PreTrainedModel:
+    """The starting model whole, in fp32 and on the host. One rank may call this alone, once training is over."""
+    unset_hf_deepspeed_config()  # Or ZeRO-3 would wait for the others to split it.
+    plain = dataclasses.replace(plan, device="cpu", sharding="none", attention="sdpa", precision="fp32")
+    return load_start(recipe, plain, origin, chat, training=False).model
 
 
 def release_memory() -> None:
@@ -122,7 +148,7 @@ def lora_config(recipe: Recipe, start: Start) -> LoraConfig | None:
         lora_alpha=recipe.lora.alpha,
         lora_dropout=recipe.lora.dropout,
         target_modules=lora_targets(model, recipe.lora.targets),
-        fan_in_fan_out=model.config.model_type == "gpt2" and recipe.method == "lora",
+        fan_in_fan_out=model.config.model_type == "gpt2" and recipe.method in ("lora", "mezo"),
         trainable_token_indices=rows if start.new_ids else None,
     )
 
@@ -144,6 +170,13 @@ def _placement(plan: Plan, training: bool) -> dict[str, Any]:
         return {"device_map": {"": torch.cuda.current_device()}}
     cards = {index: torch.cuda.mem_get_info(index)[0] for index in range(plan.devices)}
     return {"device_map": "auto", "max_memory": cards}
+
+
+def _split_over_cards(auto_class: Any, config: Any, recipe: Recipe, plan: Plan) -> dict[str, int]:
+    assert recipe.model.shape is not None
+    with torch.device("meta"):
+        skeleton = auto_class.from_config(copy.deepcopy(config), trust_remote_code=recipe.model.trust_remote_code)
+    return device_map(skeleton, layers_per_card(recipe.model.shape, plan.devices))
 
 
 def _bitsandbytes(quantization: dict[str, Any], dtype: torch.dtype, plan: Plan) -> transformers.BitsAndBytesConfig:

@@ -17,7 +17,7 @@ from alignment.recipe.origin import CHAIN_FILE, Origin
 def write_model(
     folder: Path, model: nn.Module, weights: dict[str, Tensor], earlier: Adapter, origin: Origin, chain: dict[str, Any]
 ) -> None:
-    """`weights` holds the whole value of every trainable parameter; `model` itself may be sharded."""
+    """`weights` holds the whole value of every parameter, or of an adapter's; `model` itself may be sharded."""
     folder.mkdir(parents=True, exist_ok=True)
     if isinstance(model, PeftModel):
         config, inner = model.peft_config["default"], model.get_base_model()
@@ -38,10 +38,11 @@ def _write_full(folder: Path, model: nn.Module, weights: dict[str, Tensor]) -> N
     parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     buffers = {name: value.cpu() for name, value in model.state_dict().items() if name not in parameters}
     model.save_pretrained(folder, state_dict={**buffers, **weights}, max_shard_size="5GB", save_original_format=False)
-    # The weights stay in fp32: rounding them to half precision would erase most of a small update.
+    # The weights stay as they trained: rounding fp32 to half precision would erase most of a small update.
     config_file = folder / "config.json"
     config = json.loads(config_file.read_text())
-    config["dtype"] = "float32"
+    dtypes = {weight.dtype for weight in weights.values()}
+    config["dtype"] = str(dtypes.pop() if len(dtypes) == 1 else torch.float32).removeprefix("torch.")
     config["architectures"] = [name.removeprefix("FSDP") for name in config["architectures"]]
     config_file.write_text(json.dumps(config, indent=2) + "\n")
 
@@ -61,5 +62,5 @@ def check_saved(folder: Path, expected: dict[str, Tensor]) -> None:
         if found.get(name) != tensor.shape or tensor.numel() == 0:
             saved = f"has shape {list(found[name])}" if name in found else "is missing"
             raise RunFailed(f"In the saved model, {name} {saved}. The checkpoints are kept; run again to resume.")
-        if not tensor.isfinite().all():
+        if not all(edge.isfinite() for edge in tensor.aminmax()):
             raise RunFailed(f"The trained {name} is not finite. Lower train.lr, or use hw.precision=bf16 or fp32.")

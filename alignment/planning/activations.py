@@ -28,7 +28,7 @@ def layer_scratch(step: Step) -> float:
     down = next((each for each in step.adapted if each.name == "down_proj"), None)
     if shape.mlp == "gated":
         # The gradients of the product and of its two factors. A kept product is released as its gradient appears.
-        backward = narrow + wide * (2 if down or not step.rank else 3)
+        backward = narrow + wide * (2 if any(each.name == "down_proj" for each in step.trained_linears) else 3)
     else:
         backward = narrow + wide * (3 if down else 2)
     forward = 0.0
@@ -37,6 +37,16 @@ def layer_scratch(step: Step) -> float:
         # and the frozen layer's result wait.
         forward = 3 * narrow + wide + shape.intermediate_size * step.adapter * (1 + step.adapter_dropout)
     return layer_input(step) + step.tokens * max(backward, forward, 2 * _attention_matrix(step) * _FP32)
+
+
+def layer_passing(step: Step) -> float:
+    """The most that a layer holds when no backward pass will follow, which is in its MLP.
+
+    The embeddings, the layer's input, that input with attention's result added, and its normalized copy all wait.
+    """
+    shape = step.shape
+    wide = {"gated": 3, "plain": 4 if shape.family == "gpt2" else 2}[shape.mlp] * shape.intermediate_size * step.compute
+    return 4 * layer_input(step) + step.tokens * max(wide, 2 * _attention_matrix(step) * _FP32)
 
 
 def _normalized(step: Step) -> float:
@@ -56,7 +66,7 @@ def norm_saved(step: Step) -> float:
     hidden = step.shape.hidden_size
     if norm_keeps_its_input(step):
         return hidden * step.residual
-    return hidden * (_FP32 + (0 if step.rank else step.residual))
+    return hidden * (_FP32 + (0 if step.rank or (step.subset and not step.subset.linears) else step.residual))
 
 
 def _attention_matrix(step: Step) -> int:
@@ -105,7 +115,8 @@ def _private_copy(step: Step, linear: Linear) -> int:
     """Bytes per element of the input that this layer keeps for itself alone, or 0."""
     if not step.rank:
         follows_norm = linear.name not in ("o_proj", "down_proj")
-        return step.compute if follows_norm and step.residual > step.compute else 0
+        # A norm's output is as wide as its input or its weight.
+        return step.compute if follows_norm and (step.residual > step.compute or step.casts_weights) else 0
     # PEFT's own layer first copies its input to the adapter's dtype.
     given = step.compute if step.fused_layers or step.sharding == "fsdp" else step.adapter
     width = step.compute if step.autocast else given
@@ -129,9 +140,20 @@ def head_working(step: Step) -> float:
         return hidden + tile * step.compute
     words = min(vocabulary, step.head_block or vocabulary)
     # A head that trains adds each block's share of its gradient, and the block itself where that must be cast.
-    copies = step.trains_head + (step.casts_weights and not step.rank)
+    copies = step.trains_head + (step.casts_weights and step.trains_whole_head)
     block = copies * step.head_parameters * words / vocabulary * step.compute
     return hidden + min(step.tokens, HEAD_CHUNK) * words * 2 * _FP32 + block
+
+
+def head_scoring(step: Step) -> float:
+    """The same when no backward pass will follow: the scored rows, and the logits of one block."""
+    if step.head == "score":
+        return 0
+    hidden = step.tokens * step.shape.hidden_size * step.residual
+    if step.head == "tiled":
+        return hidden + min(step.tokens, _TRL_TILE[0]) * min(step.shape.vocab_size, _TRL_TILE[1]) * step.compute
+    words = min(step.shape.vocab_size, step.head_block or step.shape.vocab_size)
+    return hidden + min(step.tokens, HEAD_CHUNK) * words * 2 * _FP32
 
 
 def head_kept(step: Step) -> float:

@@ -23,21 +23,31 @@ def host_ram_gib(step: Step, estimate: Estimate, machine: Machine) -> float:
     processes = machine.devices * PROCESS_GIB
     if machine.is_cpu:
         churned = sum(estimate.terms[name] for name in ("activations", "head", "gradients"))
-        return processes + machine.devices * (estimate.peak + estimate.offloaded + _HEAP_SLACK * churned) / GIB
+        training = machine.devices * (estimate.peak + estimate.offloaded + _HEAP_SLACK * churned)
+        return processes + (training + (_model_bytes(step) if step.subset else 0)) / GIB
     # One rank gathers what is saved. FSDP shards a model that is first put together on the host.
-    staged = max(step.trainable * 4, step.base_bytes if step.sharding == "fsdp" else 0)
+    staged = max(_model_bytes(step), step.base_bytes if step.sharding == "fsdp" else 0)
     return processes + (machine.devices * estimate.offloaded + staged) / GIB
+
+
+def _model_bytes(step: Step) -> float:
+    """What a run saves. Frozen weights are read again in fp32; those that trained in half precision stay in it."""
+    if step.subset:
+        return step.parameters * 4
+    return step.trainable * (step.trained if step.projection or step.perturbation else 4)
 
 
 def checkpoint_gib(step: Step) -> float:
     """Trained weights in fp32 and their optimizer state. DeepSpeed adds its working copy and a plain one."""
+    if step.projection or step.perturbation:
+        return (step.trainable * step.trained + (step.projection.state if step.projection else 0)) / GIB
     copies = 2 * step.compute if step.uses_deepspeed else 0
     return step.trainable * (4 + step.optimizer_state + copies) / GIB
 
 
 def disk_gib(recipe: Recipe, step: Step) -> float:
     """An old checkpoint is deleted only once the new one is whole, hence one more than are kept."""
-    return (recipe.train.keep_checkpoints + 1) * checkpoint_gib(step) + step.trainable * 4 / GIB
+    return (recipe.train.keep_checkpoints + 1) * checkpoint_gib(step) + _model_bytes(step) / GIB
 
 
 def steps(recipe: Recipe, rows: int | None) -> int | None:
@@ -55,7 +65,9 @@ def step_seconds(recipe: Recipe, step: Step, passes: int, machine: Machine) -> f
     attention = shape.layers * shape.heads * shape.head_dim * step.length
     forward = 2 * (multiplied + attention) * step.tokens * passes
     # In forward passes: the backward pass costs one for inputs and one more for weights that train.
-    work = 2 + (not step.rank) + step.checkpointing + (recipe.stage == "kto")
+    reached = 1 - step.lowest_layer / shape.layers
+    backward = reached * (1 + step.checkpointing) + (0 if step.rank else step.trainable / step.parameters)
+    work = 1 + (1 if step.perturbation else backward) + (recipe.stage == "kto")
     reference_passes = {"dpo": 1, "kto": 2}.get(recipe.stage, 0) / max(1.0, recipe.train.epochs)
     rate = machine.tflops * 1e12 * _UTILIZATION[machine.device]
     if machine.is_cpu:

@@ -67,10 +67,11 @@ def _per(plan: Plan) -> str:
 
 
 def _batch(plan: Plan) -> str:
+    sharers = "ranks" if plan.sharding == "device_map" else "devices"
     exact = plan.micro_batch * plan.accumulation * plan.world_size == plan.global_batch
     return (
         f"global batch {plan.global_batch} {'=' if exact else 'within'} micro-batch {plan.micro_batch} "
-        f"x accumulation {plan.accumulation} x devices {plan.world_size}"
+        f"x accumulation {plan.accumulation} x {sharers} {plan.world_size}"
     )
 
 

@@ -51,6 +51,10 @@ class Machine:
     def world_size(self) -> int:
         return self.devices * self.nodes
 
+    def ranks(self, sharding: str) -> int:
+        """The processes that share a step's rows. A device map gives all the cards to one."""
+        return 1 if sharding == "device_map" else self.world_size
+
     @property
     def capacity_gib(self) -> float:
         return self.memory_gib / self.devices if self.is_cpu else self.memory_gib

@@ -6,7 +6,7 @@ own maximum would refuse plans that fit.
 
 from dataclasses import dataclass
 
-from alignment.planning import activations
+from alignment.planning import activations, methods
 from alignment.planning.step import Step
 
 TERMS = ("weights", "gradients", "optimizer", "activations", "head", "reference", "buffers")
@@ -32,6 +32,8 @@ def estimate(step: Step) -> Estimate:
 
 
 def moments(step: Step) -> list[Estimate]:
+    if step.perturbation:
+        return _forward_moments(step)
     resident = {"weights": _weights(step), "optimizer": _optimizer(step), "reference": _reference(step)}
     offloaded = 0.0
     if step.offload:
@@ -42,15 +44,45 @@ def moments(step: Step) -> list[Estimate]:
         "forward pass, output head": _at_head(step, backward=False),
         "backward pass, output head": _at_head(step, backward=True),
         "backward pass, last layer": _at_layer(step, step.shape.layers - 1),
-        "backward pass, first layer": _at_layer(step, 0),
+        "backward pass, first layer": _at_layer(step, min(step.lowest_layer, step.shape.layers - 1)),
         "backward pass, embeddings": _at_embeddings(step),
         "optimizer step": _at_update(step),
     }
+    if step.lowest_layer:
+        passing["forward pass, frozen layers"] = _at_frozen_layer(step)
+    if step.projection and step.projection.layerwise:
+        del passing["optimizer step"]
     loading = Estimate("loading", dict.fromkeys(TERMS, 0.0) | {"weights": step.base_bytes}, offloaded)
     return [loading] * step.loads_whole + [
         Estimate(moment, {name: resident.get(name, 0) + terms.get(name, 0) for name in TERMS}, offloaded)
         for moment, terms in passing.items()
     ]
+
+
+def _forward_moments(step: Step) -> list[Estimate]:
+    """MeZO. Under a device map, the card with the most weights is taken to hold the head's work as well."""
+    assert step.perturbation is not None
+    first, *others = step.perturbation.layers_per_card
+    layer = step.layer_bytes + (step.trainable_per_layer * step.adapter if step.rank else 0)
+    weights = max(step.outer_parameters * step.weight + first * layer, max(others, default=0) * layer)
+    # Two spans of fp32 noise, and two of random bits for rounding.
+    noise = methods.noise_span(step.trainable) * 2 * _FP32 * (1 + (step.trained < _FP32))
+    aside = 0 if step.rank else step.outer_parameters * step.perturbation.lost * (step.weight + _FP32)
+    # PEFT writes the rows of new tokens into a copy of the matrix.
+    rows = step.token_rows * step.head_parameters * step.weight
+    passing = {
+        "forward pass, a layer": {
+            "activations": activations.layer_passing(step),
+            "buffers": noise + aside + step.trainable_per_layer * step.trained,
+        },
+        "forward pass, output head": {
+            "activations": activations.layer_input(step),
+            "head": activations.head_scoring(step) + rows,
+            "buffers": noise + aside,
+        },
+    }
+    resident = dict.fromkeys(TERMS, 0.0) | {"weights": weights + step.frozen_adapter}
+    return [Estimate(moment, resident | terms, 0.0) for moment, terms in passing.items()]
 
 
 def _shards_weights(step: Step) -> bool:
@@ -66,7 +98,8 @@ def _state_split(step: Step) -> int:
 
 
 def _weights(step: Step) -> float:
-    adapters = step.trainable * step.adapter if step.rank else 0
+    # Beyond the base: adapters, or the wider dtype of a subset.
+    adapters = step.trainable * (step.adapter if step.rank else step.trained - step.weight)
     # Sharding splits parameters, and the scales of 4-bit weights are not parameters.
     scales = 0.0
     if step.quantization in ("4bit", "4bit_double"):
@@ -75,6 +108,8 @@ def _weights(step: Step) -> float:
 
 
 def _optimizer(step: Step) -> float:
+    if step.projection:
+        return step.projection.state
     master = _FP32 if step.uses_deepspeed else 0
     return step.trainable * (step.optimizer_state + master) / _state_split(step)
 
@@ -92,6 +127,9 @@ def _gradients(step: Step, share_done: float) -> float:
     """When the backward pass has been through this share of the trained parameters."""
     if step.offload:
         return 0
+    if step.projection and step.projection.layerwise:
+        # Each is dropped as it arrives, but that of a tied head waits for the embedding's.
+        return step.head_parameters * step.trained if step.shape.tied_embeddings and share_done else 0
     # Under FSDP this needs gradients to be reduced after every pass. Deferring that would keep them whole.
     whole = step.trainable * _summed(step) / _state_split(step)
     if step.sharding == "zero2":  # This pass's gradients are added to the earlier ones only when it ends.
@@ -119,13 +157,32 @@ def _gathered(step: Step) -> float:
     return step.outer_parameters * step.compute + min(layers, step.shape.layers) * (layer + adapters)
 
 
-def _layer_casts(step: Step) -> float:
-    """Autocast's half-precision copy of one layer's trained weights."""
-    return step.trainable_per_layer * step.compute if step.casts_weights else 0
+def _casts(step: Step, layers: range) -> float:
+    """Autocast's half-precision copies of these layers' trained weights."""
+    return step.trainable_in(layers) * step.compute if step.casts_weights else 0
 
 
 def _kept_by_layers(step: Step, layers: int) -> float:
-    return layers * (activations.layer_input(step) if step.checkpointing else activations.layer_saved(step))
+    """By this many layers, counted from the first."""
+    reached = range(step.lowest_layer, layers)
+    if step.checkpointing:
+        return len(reached) * activations.layer_input(step)
+    frozen = sum(not step.subset.per_layer[layer] for layer in reached) if step.subset else 0
+    kept = (len(reached) - frozen) * activations.layer_saved(step)
+    return kept + (frozen and frozen * activations.layer_saved(step.when_frozen))
+
+
+def _updating(step: Step) -> float:
+    """What a layer-wise update needs, in the midst of the backward pass."""
+    return step.projection.scratch if step.projection and step.projection.layerwise else 0
+
+
+def _at_frozen_layer(step: Step) -> dict[str, float]:
+    return {
+        "gradients": _gradients(step, 0),
+        "activations": activations.layer_passing(step),
+        "buffers": _communication(step) + _gathered(step),
+    }
 
 
 def _at_head(step: Step, backward: bool) -> dict[str, float]:
@@ -134,11 +191,11 @@ def _at_head(step: Step, backward: bool) -> dict[str, float]:
     head = activations.head_working(step)
     if backward and step.trains_head and step.head != "full":
         head += step.head_parameters * _FP32
-    if step.trains_head and step.rank:
-        head += step.head_parameters * step.weight  # PEFT writes the trained rows into a copy of the matrix.
+    if step.trains_head and not step.trains_whole_head:
+        head += step.head_parameters * step.weight  # The trained rows are written into a copy of the matrix.
     # Autocast caches its casts until the forward pass ends, checkpointed or not.
     cached = not backward and not (step.rank and step.fused_layers)
-    casts = 0 if step.checkpointing and not cached else layers * _layer_casts(step)
+    casts = 0 if step.checkpointing and not cached else _casts(step, range(layers))
     return {
         "gradients": _gradients(step, 0),
         "activations": _kept_by_layers(step, layers) + final_norm,
@@ -150,7 +207,7 @@ def _at_head(step: Step, backward: bool) -> dict[str, float]:
 def _at_layer(step: Step, below: int) -> dict[str, float]:
     """In the backward pass of a layer that has `below` others still to come."""
     above = step.shape.layers - below
-    done = above * step.trainable_per_layer + (0 if step.rank or step.head == "score" else step.head_parameters)
+    done = step.trainable_in(range(below, step.shape.layers)) + step.trains_whole_head * step.head_parameters
     held = _kept_by_layers(step, below) + activations.layer_saved(step) + activations.layer_scratch(step)
     if step.checkpointing and step.residual < _FP32 and not activations.norm_keeps_its_input(step):
         held += activations.layer_input(step)  # Otherwise the first norm keeps this very tensor.
@@ -162,11 +219,12 @@ def _at_layer(step: Step, below: int) -> dict[str, float]:
     fresh = 0.0
     if step.sharding == "fsdp":
         fresh = step.trainable_per_layer * (step.compute + step.trained)
-    elif not step.rank and (step.accumulates or step.uses_deepspeed):
+    elif not step.rank and (step.accumulates or step.uses_deepspeed or _updating(step)):
         fresh = largest * step.trained
-    casts = (1 if step.checkpointing else below + 1) * _layer_casts(step)
+    casts = _casts(step, range(below if step.checkpointing else 0, below + 1))
     return {
         "gradients": _gradients(step, min(1.0, done / step.trainable)) + fresh,
+        "optimizer": _updating(step),
         "activations": held,
         "head": activations.head_kept(step),
         "buffers": _communication(step) + _gathered(step) + dequantized + casts,
@@ -176,8 +234,12 @@ def _at_layer(step: Step, below: int) -> dict[str, float]:
 def _at_embeddings(step: Step) -> dict[str, float]:
     """The embeddings' gradient is dense, and made whole before it joins an earlier one or the head's."""
     copies = (step.accumulates or _state_split(step) > 1) + (step.shape.tied_embeddings and step.head != "score")
-    fresh = (step.token_rows if step.rank else copies) * step.head_parameters * step.weight
+    if _updating(step):
+        copies += 1
+    size = copies * step.trained if step.trains_whole_embedding else step.token_rows * step.weight
+    fresh = size * step.head_parameters
     return {
+        "optimizer": _updating(step),
         "gradients": _gradients(step, 1) + fresh,
         "activations": activations.layer_input(step),
         "head": activations.head_kept(step),
@@ -196,6 +258,6 @@ def _at_update(step: Step) -> dict[str, float]:
     widened = updated * _FP32 if step.uses_deepspeed and _summed(step) < _FP32 else 0
     return {
         "gradients": copies * step.trainable * _summed(step) / _state_split(step) + widened,
-        "optimizer": updated * step.optimizer_scratch,
+        "optimizer": step.projection.scratch if step.projection else updated * step.optimizer_scratch,
         "buffers": _communication(step),
     }

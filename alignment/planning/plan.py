@@ -48,7 +48,8 @@ class Plan:
 
     @property
     def world_size(self) -> int:
-        return self.devices * self.nodes
+        """The number of ranks. A device map gives all the cards to one."""
+        return 1 if self.sharding == "device_map" else self.devices * self.nodes
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from alignment.errors import UserError
-from alignment.planning import costs, hardware, online, refusal, settings, start
+from alignment.planning import costs, hardware, methods, online, refusal, settings, start
 from alignment.planning.hardware import Machine
 from alignment.planning.host import GIB
 from alignment.planning.plan import Plan
@@ -84,7 +84,7 @@ def _leaner_choices(recipe: Recipe, machine: Machine, failed: Choice) -> list[Ch
     """Halve the micro-batch, then recompute, then shard further: each gives up more speed than the one before."""
     leanest = checkpointing_options(recipe)[-1]
     choices = []
-    if not recipe.hw.micro_batch and failed.micro_batch > 1:
+    if not recipe.hw.micro_batch and failed.micro_batch > 1 and not methods.is_layerwise(recipe):
         choices.append(dataclasses.replace(failed, micro_batch=failed.micro_batch // 2))
     choices.append(dataclasses.replace(failed, checkpointing=leanest))
     usable, _ = settings.strategies(recipe, machine)
@@ -95,7 +95,7 @@ def _leaner_choices(recipe: Recipe, machine: Machine, failed: Choice) -> list[Ch
 
 def _plan(recipe: Recipe, machine: Machine, trial: Trial, steps: int | None) -> Plan:
     choice, step = trial.choice, trial.step
-    passes = accumulation(recipe, machine, choice.micro_batch)
+    passes = accumulation(recipe, machine, choice.micro_batch, step.sharding)
     seconds = costs.step_seconds(recipe, step, passes, machine)
     return Plan(
         fits=trial.fits,
@@ -128,16 +128,17 @@ def _plan(recipe: Recipe, machine: Machine, trial: Trial, steps: int | None) -> 
         steps=steps,
         step_seconds=seconds and round(seconds, 3),
         total_seconds=round(seconds * steps) if seconds and steps else None,
-        notes=_notes(recipe, machine),
+        notes=_notes(recipe, machine, step.sharding),
     )
 
 
 def _deviations(recipe: Recipe, machine: Machine, choice: Choice) -> list[str]:
     deviations = published.deviations(recipe) + (online.deviations(recipe, machine) if recipe.is_online else [])
-    if settings.precision(recipe, machine) == "fp16":
+    deviations += methods.deviations(recipe)
+    if settings.precision(recipe, machine) == "fp16" and recipe.method != "mezo":
         cause = "as hw.precision asks" if machine.reaches(hardware.BF16_CAPABILITY) else f"which {machine.card} lacks"
         deviations.append(f"precision: fp16 with a loss scaler in place of bf16, {cause}")
-    keeps_fp32 = recipe.method == "full" and not choice.strategy.sharding.startswith("zero")
+    keeps_fp32 = recipe.method in ("full", "freeze") and not choice.strategy.sharding.startswith("zero")
     if (
         (precision := settings.precision(recipe, machine)) != "fp32"
         and not keeps_fp32
@@ -156,15 +157,16 @@ def _deviations(recipe: Recipe, machine: Machine, choice: Choice) -> list[str]:
     return deviations
 
 
-def _notes(recipe: Recipe, machine: Machine) -> list[str]:
+def _notes(recipe: Recipe, machine: Machine, sharding: str) -> list[str]:
     assert recipe.model.shape is not None
     notes = online.notes(recipe, machine) if recipe.is_online else []
+    notes += methods.notes(recipe, settings.precision(recipe, machine), sharding)
     if recipe.hw.share_prefixes and not settings.shares_prefixes(recipe):
         notes.append(
             f"The {recipe.model.shape.family} architecture takes the plain padded path. "
             "Its activations are estimated as a Llama's of the same dimensions."
         )
-    if recipe.train.global_batch < machine.world_size:
+    if recipe.train.global_batch < machine.ranks(sharding):
         idle = machine.world_size - recipe.train.global_batch
         notes.append(f"The global batch leaves {idle} of the {machine.world_size} devices without a row.")
     return notes

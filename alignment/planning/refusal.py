@@ -7,6 +7,7 @@ from alignment.errors import UserError
 from alignment.planning import hardware, settings
 from alignment.planning.hardware import Machine
 from alignment.planning.host import GIB
+from alignment.planning.methods import is_layerwise
 from alignment.planning.search import Trial, search
 from alignment.recipe.schema import Recipe
 
@@ -25,15 +26,19 @@ def explain(recipe: Recipe, machine: Machine, leanest: Trial, compose: Callable[
     choice = leanest.choice
     terms = ", ".join(f"{name} {size / GIB:.1f}" for name, size in leanest.estimate.terms.items() if size > GIB / 20)
     checkpointing = "with" if choice.checkpointing else "without"
+    why = _WHY_SO_MUCH.get(choice.strategy.sharding, "")
+    if is_layerwise(recipe):
+        why = "Layer-wise GaLore keeps no gradients, so the whole global batch must go through in one pass."
     lines = [
         f"{recipe.stage} with method={recipe.method} does not fit on {machine.world_size} x {machine.card}. "
         f"The leanest plan ({choice.strategy}, micro-batch {choice.micro_batch}, {checkpointing} checkpointing) "
         f"{leanest.shortfall}.",
-        f"In GiB: {terms}. {_WHY_SO_MUCH.get(choice.strategy.sharding, '')}".rstrip(),
+        f"In GiB: {terms}. {why}".rstrip(),
     ]
     nearest = [
         *_without_pins(recipe, machine),
         *_more_devices(recipe, machine),
+        *_other_galore(recipe, machine),
         *_other_method(recipe, machine, compose),
         *_shorter(recipe, machine),
         *_larger_card(recipe, machine),
@@ -82,8 +87,31 @@ def _more_devices(recipe: Recipe, machine: Machine) -> Iterator[str]:
             return
 
 
+def _other_galore(recipe: Recipe, machine: Machine) -> Iterator[str]:
+    """GaLore's leaner forms. The layer-wise one takes a step in one pass, so it may need a smaller batch."""
+    if recipe.method != "galore":
+        return
+    if recipe.train.optimizer == "adamw":
+        in_8_bits = dataclasses.replace(recipe, train=dataclasses.replace(recipe.train, optimizer="adamw_8bit"))
+        if how := _fit(in_8_bits, machine):
+            yield f"train.optimizer=adamw_8bit, which changes the experiment ({how})"
+    whole = dataclasses.replace(recipe, galore=dataclasses.replace(recipe.galore, layerwise=False))
+    if recipe.galore.layerwise and (how := _fit(whole, machine)):
+        yield f"galore.layerwise=false, which can add up several passes ({how})"
+    layerwise = dataclasses.replace(recipe, galore=dataclasses.replace(recipe.galore, layerwise=True))
+    batch = recipe.train.global_batch
+    while batch:
+        if how := _fit(
+            dataclasses.replace(layerwise, train=dataclasses.replace(recipe.train, global_batch=batch)), machine
+        ):
+            yield f"galore.layerwise=true train.global_batch={batch}, which changes the experiment ({how})"
+            return
+        batch //= 2
+
+
 def _other_method(recipe: Recipe, machine: Machine, compose: Callable[[str | None], Recipe]) -> Iterator[str]:
-    for method in {"full": ("lora", "qlora"), "lora": ("qlora",), "int8": ("qlora",)}.get(recipe.method, ()):
+    leaner = dict.fromkeys(("full", "freeze", "galore"), ["lora", "qlora"]) | {"qlora": []}
+    for method in leaner.get(recipe.method, ["qlora"]):
         if how := _fit(compose(method), machine):
             yield f"method={method}, which changes the experiment ({how})"
             return

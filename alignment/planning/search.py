@@ -6,6 +6,7 @@ from alignment.planning import costs, online, settings
 from alignment.planning.hardware import Machine
 from alignment.planning.host import GIB
 from alignment.planning.memory import Estimate, estimate
+from alignment.planning.methods import is_layerwise
 from alignment.planning.settings import Strategy
 from alignment.planning.step import Step
 from alignment.planning.workload import Choice, accumulation, build_step, sequences_per_row
@@ -56,27 +57,33 @@ def weigh(recipe: Recipe, machine: Machine, choice: Choice) -> Trial:
     return Trial(choice, step, memory, peak, ram, shortfall)
 
 
-def micro_batches(recipe: Recipe, machine: Machine) -> list[int]:
+def micro_batches(recipe: Recipe, machine: Machine, sharding: str = "ddp") -> list[int]:
     """The sizes worth trying, largest first."""
     assert recipe.model.shape is not None
-    share = -(-recipe.train.global_batch // machine.world_size)
+    share = -(-recipe.train.global_batch // machine.ranks(sharding))
+    if is_layerwise(recipe):
+        return [share]
     if recipe.hw.micro_batch:
         return [min(recipe.hw.micro_batch, share)]
     tokens = _CPU_TOKENS if machine.is_cpu else min(_GPU_TOKENS, _GPU_ELEMENTS // recipe.model.shape.hidden_size)
     most = min(share, max(1, tokens // (recipe.train.max_length * sequences_per_row(recipe))))
     # For each number of passes the smallest size that holds the step, and no ragged size that is near an even one.
-    sizes = sorted({-(-share // accumulation(recipe, machine, size)) for size in range(1, most + 1)}, reverse=True)
+    sizes = sorted(
+        {-(-share // accumulation(recipe, machine, size, sharding)) for size in range(1, most + 1)}, reverse=True
+    )
     even = [size for size in sizes if share % size == 0]
     return [size for size in sizes if size in even or not any(size / 2 < other < size for other in even)]
 
 
 def checkpointing_options(recipe: Recipe) -> tuple[bool, ...]:
+    if recipe.method == "mezo":  # It keeps no activations.
+        return (False,)
     return (False, True) if recipe.hw.checkpointing is None else (recipe.hw.checkpointing,)
 
 
 def best_under(recipe: Recipe, machine: Machine, strategy: Strategy) -> Trial:
     """Recomputation only where no micro-batch fits without it; then the largest micro-batch that fits."""
-    *larger, smallest = micro_batches(recipe, machine)
+    *larger, smallest = micro_batches(recipe, machine, strategy.sharding)
     for checkpointing in checkpointing_options(recipe):
         leanest = weigh(recipe, machine, Choice(strategy, checkpointing, smallest))
         if leanest.fits:
@@ -102,6 +109,8 @@ def _why_lost(trial: Trial, best: Trial) -> str:
     strategy, winner = trial.choice.strategy, best.choice.strategy
     if strategy.offload and not winner.offload:
         cost = "moves state between card and host at every step"
+    elif strategy.sharding == "device_map":
+        cost = "keeps one card busy at a time"
     elif strategy.sharding == "zero2":
         cost = "exchanges gradients at every pass, not once a step"
     elif winner.sharding == "zero3":

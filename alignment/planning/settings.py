@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from alignment.errors import UserError
-from alignment.planning import hardware, host, online, start
+from alignment.planning import hardware, host, methods, online, start
 from alignment.planning.hardware import Machine
 from alignment.recipe.schema import Recipe
 
@@ -25,6 +25,7 @@ class Strategy:
 STRATEGIES = (
     Strategy("none"),
     Strategy("ddp"),
+    Strategy("device_map"),
     Strategy("zero2"),
     Strategy("zero3"),
     Strategy("fsdp"),
@@ -49,7 +50,13 @@ def precision(recipe: Recipe, machine: Machine) -> str:
             f"hw.precision=bf16 needs compute capability {hardware.BF16_CAPABILITY}, which {_card(machine)} lacks. "
             "Leave hw.precision out to get fp16 with a loss scaler, or use fp32."
         )
-    return pinned or ("bf16" if has_bf16 else "fp16")
+    return pinned or ("bf16" if has_bf16 and not prefers_fp16(recipe) else "fp16")
+
+
+def prefers_fp16(recipe: Recipe) -> bool:
+    """MeZO has no gradients to underflow, and its small differences need the three more bits. Gemma overflows."""
+    assert recipe.model.shape is not None
+    return recipe.method == "mezo" and not recipe.model.shape.family.startswith("gemma")
 
 
 def attention(recipe: Recipe, machine: Machine) -> str:
@@ -95,6 +102,8 @@ def strategy_obstacle(strategy: Strategy, recipe: Recipe, machine: Machine) -> s
     """Why the strategy cannot run here at any size."""
     if strategy.sharding == "none" and machine.world_size > 1:
         return f"it uses one device, and there are {machine.world_size}"
+    if obstacle := methods.obstacle(recipe, machine, strategy.sharding):
+        return obstacle
     if strategy.sharding in ("zero3", "fsdp") and recipe.method == "int8":
         return "8-bit weights cannot be sharded, as those of method=qlora can"
     if strategy.sharding in ("zero3", "fsdp") and start.dequantizes(recipe):
@@ -107,6 +116,7 @@ def strategy_obstacle(strategy: Strategy, recipe: Recipe, machine: Machine) -> s
 def strategies(recipe: Recipe, machine: Machine) -> tuple[list[Strategy], dict[str, str]]:
     """The strategies to try, best first, and why the others are passed over. Both are subject to the pins."""
     hw = recipe.hw
+    methods.check(recipe, machine, precision(recipe, machine))
     allowed = [s for s in STRATEGIES if hw.sharding in (None, s.sharding) and hw.offload in (None, s.offload)]
     if not allowed:
         raise UserError(
@@ -115,6 +125,8 @@ def strategies(recipe: Recipe, machine: Machine) -> tuple[list[Strategy], dict[s
     usable, passed_over = [], {}
     for strategy in allowed:
         if strategy.offload and hw.offload is None and machine.is_cpu:
+            continue
+        if strategy.sharding == "device_map" and recipe.method != "mezo" and hw.sharding is None:
             continue
         if machine.world_size == 1 and not strategy.offload and strategy.sharding not in ("none", hw.sharding):
             continue

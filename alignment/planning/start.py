@@ -20,7 +20,7 @@ def frozen_adapter_bytes(recipe: Recipe) -> int:
 
 
 def dequantizes(recipe: Recipe) -> bool:
-    origin = _local_origin(recipe) if recipe.method in ("full", "lora") else None
+    origin = _local_origin(recipe) if recipe.method not in ("qlora", "int8") else None
     return origin is not None and origin.quantization is not None
 
 

@@ -1,12 +1,21 @@
 """Everything about one training step that decides its memory. Sizes are bytes per element."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from alignment.recipe.shape import Shape
 
 # Four bits, plus an fp32 scale for each block of 64. Double quantization keeps the scales in 8 bits, in blocks of 256.
 QUANTIZED_BYTES = {"4bit": 0.5 + 4 / 64, "4bit_double": 0.5 + 1 / 64 + 4 / (64 * 256), "int8": 1.0}
+# What other architectures call the layers that `layer_linears` lists.
+ALIASES = {
+    "out_proj": ("o_proj",),
+    "fc1": ("up_proj",),
+    "fc2": ("down_proj",),
+    "c_attn": ("q_proj", "k_proj", "v_proj"),
+    "c_fc": ("up_proj",),
+    "c_proj": ("o_proj", "down_proj"),
+}
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,35 @@ def layer_linears(shape: Shape) -> list[Linear]:
 
 
 @dataclass(frozen=True)
+class Subset:
+    """The weights that train under method=freeze."""
+
+    parameters: int
+    per_layer: tuple[int, ...]
+    linears: tuple[str, ...]  # Those that train in any layer.
+    embedding: bool
+    inputs: bool  # Whether anything before the first layer trains.
+    head: bool
+
+
+@dataclass(frozen=True)
+class Projection:
+    """GaLore's optimizer, in bytes."""
+
+    state: float
+    scratch: float  # The most that the update of one weight needs.
+    layerwise: bool
+
+
+@dataclass(frozen=True)
+class Perturbation:
+    """MeZO's step, which has no backward pass."""
+
+    lost: float  # The share of the vocabulary tables that is kept aside while they are perturbed.
+    layers_per_card: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Step:
     shape: Shape
     sequences: int  # In one pass on one device.
@@ -48,10 +86,13 @@ class Step:
     quantization: str | None = None  # A key of QUANTIZED_BYTES.
     rank: int = 0  # Of the adapters; 0 tunes every weight.
     targets: tuple[str, ...] | None = None  # None: every linear layer but the head.
-    adapter: int = 4
+    adapter: int = 4  # Also for the weights of a subset.
+    subset: Subset | None = None
+    projection: Projection | None = None
+    perturbation: Perturbation | None = None
     frozen_adapter: int = 0  # Bytes of an earlier adapter under the new one.
     adapter_dropout: bool = False
-    token_rows: bool = False  # The embedding and head rows of new tokens train beside the adapters.
+    token_rows: bool = False  # The embedding and head rows of new tokens train beside the adapters or the subset.
     autocast: bool = False  # Wider weights and inputs are cast down for each matrix product.
 
     optimizer_state: float = 8  # Per trained parameter.
@@ -80,17 +121,33 @@ class Step:
     @cached_property
     def residual(self) -> int:
         """The stream between layers has the dtype of the embeddings, unless something widens it."""
-        return 4 if self.fp32_residual else self.compute if self.sharding == "fsdp" else self.weight
+        embedding = self.trained if self.subset and self.subset.inputs else self.weight
+        return 4 if self.fp32_residual else self.compute if self.sharding == "fsdp" else embedding
 
     @cached_property
     def trained(self) -> int:
         """Bytes of a trained parameter, and of its gradient."""
-        return self.adapter if self.rank else self.weight
+        return self.adapter if self.rank or self.subset else self.weight
 
     @cached_property
     def trains_head(self) -> bool:
         """Whether a gradient of the vocabulary head's whole size is made, as it is even for a few rows."""
-        return self.head != "score" and (not self.rank or self.token_rows)
+        return self.trains_whole_head or (self.head != "score" and self.token_rows)
+
+    @cached_property
+    def trains_whole_head(self) -> bool:
+        return self.head != "score" and (self.subset.head if self.subset else not self.rank)
+
+    @cached_property
+    def trains_whole_embedding(self) -> bool:
+        return self.subset.embedding if self.subset else not self.rank
+
+    @cached_property
+    def lowest_layer(self) -> int:
+        """Where the backward pass ends. Layers below it keep nothing."""
+        if not self.subset or self.subset.inputs or self.token_rows:
+            return 0
+        return next((layer for layer, count in enumerate(self.subset.per_layer) if count), self.shape.layers)
 
     @cached_property
     def uses_deepspeed(self) -> bool:
@@ -132,6 +189,8 @@ class Step:
 
     @cached_property
     def trained_linears(self) -> list[Linear]:
+        if self.subset:
+            return [each for each in self.linears if each.name in self.subset.linears]
         return self.adapted if self.rank else self.linears
 
     @cached_property
@@ -142,7 +201,7 @@ class Step:
     @cached_property
     def trainable(self) -> int:
         if not self.rank:
-            return self.parameters
+            return self.subset.parameters if self.subset else self.parameters
         return self.shape.layers * self.rank * sum(each.inputs + each.outputs for each in self.adapted)
 
     @cached_property
@@ -156,4 +215,17 @@ class Step:
 
     @cached_property
     def trainable_per_layer(self) -> float:
+        if self.subset:
+            return max(self.subset.per_layer)
         return self.trainable / self.shape.layers if self.rank else self.layer_parameters
+
+    def trainable_in(self, layers: range) -> float:
+        if self.subset:
+            return sum(self.subset.per_layer[layer] for layer in layers)
+        return len(layers) * self.trainable_per_layer
+
+    @cached_property
+    def when_frozen(self) -> "Step":
+        """The step as a layer sees it in which nothing trains."""
+        assert self.subset is not None
+        return replace(self, subset=replace(self.subset, linears=()))

@@ -1,23 +1,14 @@
 """From a recipe and one way of carrying it out, to the step whose memory is estimated."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from alignment.planning import online, settings, start
+from alignment.planning import methods, online, settings, start
 from alignment.planning.activations import CPU_HEAD_BLOCK
 from alignment.planning.hardware import Machine
 from alignment.planning.settings import Strategy
-from alignment.planning.step import Step, layer_linears
+from alignment.planning.step import ALIASES, Step, layer_linears
 from alignment.recipe.schema import Recipe
 
-# What other architectures call the layers that `layer_linears` lists.
-_ALIASES = {
-    "out_proj": ("o_proj",),
-    "fc1": ("up_proj",),
-    "fc2": ("down_proj",),
-    "c_attn": ("q_proj", "k_proj", "v_proj"),
-    "c_fc": ("up_proj",),
-    "c_proj": ("o_proj", "down_proj"),
-}
 # Only the tokenizer could say whether the model knows these formats' markers. They are taken to be new.
 _TEMPLATES_WITH_MARKERS = ("chatml", "llama3", "gemma")
 _SOFT_CAPPED = ("gemma2",)
@@ -36,8 +27,8 @@ def sequences_per_row(recipe: Recipe) -> int:
     return 2 if recipe.stage in ("dpo", "reward") else 1
 
 
-def accumulation(recipe: Recipe, machine: Machine, micro_batch: int) -> int:
-    return -(-recipe.train.global_batch // (micro_batch * machine.world_size))
+def accumulation(recipe: Recipe, machine: Machine, micro_batch: int, sharding: str = "ddp") -> int:
+    return -(-recipe.train.global_batch // (micro_batch * machine.ranks(sharding)))
 
 
 def optimizer_state(name: str) -> float:
@@ -60,7 +51,7 @@ def _targets(recipe: Recipe) -> tuple[str, ...] | None:
     if recipe.lora.targets is None:
         return None
     names = [target.rsplit(".", 1)[-1] for target in recipe.lora.targets]
-    targets = tuple(each for name in names for each in _ALIASES.get(name, (name,)))
+    targets = tuple(each for name in names for each in ALIASES.get(name, (name,)))
     # A name that is not known might stand for any layer, so all are counted.
     return targets if set(targets) <= {each.name for each in layer_linears(recipe.model.shape)} else None
 
@@ -72,12 +63,13 @@ def build_step(recipe: Recipe, machine: Machine, choice: Choice) -> Step:
     deepspeed = choice.strategy.sharding.startswith("zero")
     quantization = {"int8": "int8", "qlora": "4bit_double" if recipe.quant.double else "4bit"}.get(recipe.method)
     shares, sdpa = settings.shares_prefixes(recipe), settings.attention(recipe, machine) == "sdpa"
-    return Step(
+    sharding, tunes_all = choice.strategy.sharding, recipe.method == "full"
+    step = Step(
         shape=recipe.model.shape,
         sequences=choice.micro_batch * sequences_per_row(recipe),
         length=recipe.train.max_length,
         compute=compute,
-        weight=compute if recipe.uses_adapter or deepspeed else 4,
+        weight=4 if tunes_all and not deepspeed else compute,
         quantization=quantization,
         loads_whole=quantization is not None,
         sums_in_fp32=True,
@@ -86,22 +78,24 @@ def build_step(recipe: Recipe, machine: Machine, choice: Choice) -> Step:
         adapter=compute if deepspeed else 4,
         frozen_adapter=start.frozen_adapter_bytes(recipe),
         adapter_dropout=recipe.lora.dropout > 0,
-        token_rows=recipe.uses_adapter and recipe.model.template in _TEMPLATES_WITH_MARKERS,
+        token_rows=(recipe.uses_adapter or recipe.method == "freeze")
+        and recipe.model.template in _TEMPLATES_WITH_MARKERS,
         autocast=compute < 4 and not deepspeed,
         optimizer_state=optimizer_state(recipe.train.optimizer),
         optimizer_scratch=optimizer_scratch(recipe.train.optimizer, machine),
-        accumulates=accumulation(recipe, machine, choice.micro_batch) > 1,
+        accumulates=accumulation(recipe, machine, choice.micro_batch, sharding) > 1,
         checkpointing=choice.checkpointing,
-        fused_layers=shares and choice.strategy.sharding != "zero3",
+        fused_layers=shares and sharding != "zero3",
         head="score" if recipe.stage == "reward" else "chunked" if shares else "tiled",
         head_block=CPU_HEAD_BLOCK if machine.is_cpu else None,
         joins_rows=sdpa and shares,
         repeats_keys=sdpa and not (shares and machine.is_cpu),
         # transformers' own forward pass takes eager attention where scores are soft-capped.
         attention_matrix=sdpa and not shares and recipe.model.shape.family in _SOFT_CAPPED,
-        sharding=choice.strategy.sharding,
-        world_size=machine.world_size,
+        sharding=sharding,
+        world_size=machine.ranks(sharding),
         offload=choice.strategy.offload,
         bucket=recipe.model.shape.hidden_size**2,  # What transformers makes of `reduce_bucket_size: auto`.
         device=machine.device,
     )
+    return replace(step, **methods.step_fields(recipe, compute, machine.world_size // step.world_size))

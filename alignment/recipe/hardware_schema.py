@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from alignment.errors import UserError, suggest
 
-SHARDINGS = ("none", "ddp", "zero2", "zero3", "fsdp")
+SHARDINGS = ("none", "ddp", "zero2", "zero3", "fsdp", "device_map")
 PRECISIONS = ("fp32", "bf16", "fp16")
 ATTENTIONS = ("sdpa", "flash_attention_2")
 
@@ -27,7 +27,7 @@ class Hardware:
     margin: float = 0.1  # Share of the memory that a plan leaves free; half as much again under zero3 and fsdp.
 
     micro_batch: int | None = None  # Rows per pass on each device.
-    sharding: str | None = None  # none, ddp, zero2, zero3 or fsdp.
+    sharding: str | None = None  # none, ddp, zero2, zero3 or fsdp; for method=mezo also device_map.
     offload: bool | None = None  # Keep optimizer state, and under zero3 the weights, in host RAM.
     precision: str | None = None  # fp32, bf16 or fp16.
     checkpointing: bool | None = None  # Recompute activations in the backward pass.

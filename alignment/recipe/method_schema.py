@@ -81,7 +81,8 @@ def _check_galore(recipe: "Recipe") -> None:
         raise UserError("galore.targets is empty, so nothing would be projected. Remove it to project every layer.")
     if recipe.train.optimizer not in GALORE_OPTIMIZERS:
         raise UserError(
-            f"method=galore has no form of train.optimizer={recipe.train.optimizer}. Use adamw, adamw_8bit or adafactor."
+            f"method=galore has no form of train.optimizer={recipe.train.optimizer}. "
+            "Use adamw, adamw_8bit or adafactor."
         )
 
 
@@ -96,6 +97,10 @@ def _check_mezo(recipe: "Recipe") -> None:
         raise UserError(
             f"method=mezo keeps no optimizer state, so it would ignore train.optimizer={recipe.train.optimizer}. "
             "Set train.optimizer=sgd, which is the step that it takes."
+        )
+    if recipe.trl.get("torch_compile"):
+        raise UserError(
+            "method=mezo swaps weights in every pass, which a compiled model would miss. Remove trl.torch_compile."
         )
     # A backward pass treats these weights as constants. A difference of two losses cannot.
     for key, used in (

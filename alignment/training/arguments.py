@@ -20,6 +20,7 @@ def common_fields(recipe: Recipe, plan: Plan, steps: int, folder: Path, fast: bo
         "learning_rate": train.lr,
         "lr_scheduler_type": train.schedule,
         "warmup_steps": warmup,
+        # GaLore and MeZO build their own optimizers.
         "optim": "adamw_torch_fused" if train.optimizer == "adamw" else train.optimizer,
         "weight_decay": train.weight_decay,
         "adam_epsilon": train.adam_epsilon,

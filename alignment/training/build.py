@@ -1,5 +1,6 @@
 """Builds a stage's trainer, ready to train: TRL's config, the model, the adapter and the fast forward pass."""
 
+import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +15,16 @@ from alignment.models.head import install_head
 from alignment.models.loading import Start, load_config, load_start, lora_config, plain_path_reason
 from alignment.models.sharded import trainable
 from alignment.models.speed import accelerate_model, unwrap_adapter
+from alignment.models.subset import train_token_rows
 from alignment.planning.plan import Plan
 from alignment.recipe.origin import Origin
 from alignment.recipe.schema import Recipe
 from alignment.training import strategy, trl_private
 from alignment.training.arguments import common_fields
 from alignment.training.batching import Schedule
+from alignment.training.methods.freeze import FreezeSteps
+from alignment.training.methods.galore import GaloreSteps
+from alignment.training.methods.mezo import MezoSteps
 from alignment.training.stages.dpo import Dpo
 from alignment.training.stages.kto import Kto
 from alignment.training.stages.online import ONLINE_TRAINERS
@@ -28,6 +33,13 @@ from alignment.training.stages.sft import Sft
 from alignment.training.trainer import StepTrainer
 
 TRAINERS: dict[str, type[StepTrainer]] = {"sft": Sft, "reward": Reward, "dpo": Dpo, "kto": Kto, **ONLINE_TRAINERS}
+METHOD_STEPS: dict[str, type[StepTrainer]] = {"freeze": FreezeSteps, "galore": GaloreSteps, "mezo": MezoSteps}
+
+
+@functools.cache
+def trainer_class(stage: str, method: str) -> type[StepTrainer]:
+    own = TRAINERS[stage]
+    return type(own.__name__, (METHOD_STEPS[method], own), {}) if method in METHOD_STEPS else own
 
 
 @dataclass
@@ -37,7 +49,7 @@ class Built:
 
 
 def build(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, data: Prepared, folder: Path) -> Built:
-    stage = TRAINERS[recipe.stage]
+    stage = trainer_class(recipe.stage, recipe.method)
     config = load_config(recipe, origin)
     fast = plain_path_reason(recipe, config) is None
     schedule = Schedule(len(data.train), recipe.train, stage.reshuffles)
@@ -47,9 +59,10 @@ def build(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, data: Prepared
     fields = common_fields(recipe, plan, schedule.steps, folder, fast) | stage.config_fields(
         recipe, data.summary, flatten
     )
-    hidden_tie = plan.sharding == "fsdp" and recipe.uses_adapter and chat.new_ids and config.tie_word_embeddings
+    trains_part = recipe.uses_adapter or recipe.method == "freeze"
+    hidden_tie = plan.sharding == "fsdp" and trains_part and chat.new_ids and config.tie_word_embeddings
     if plan.sharding == "fsdp":
-        # Reading the weights on one rank a node ends with tying them again, which PEFT's wrapper for new tokens breaks.
+        # Reading the weights on one rank a node ends with tying them again, which the wrapper for new tokens breaks.
         os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = str(not hidden_tie)
     try:
         args = strategy.start(plan, lambda: stage.config_class(**fields | recipe.trl))
@@ -73,8 +86,11 @@ def build(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, data: Prepared
     for default in (PrinterCallback, ProgressCallback):
         trainer.remove_callback(default)
 
+    trainer.hold_out(data.eval)
+    if recipe.method == "freeze":
+        train_token_rows(trainer.model, start.new_ids)
     # TRL rounds the adapters of a quantized model to bf16, in which a small update is no update.
-    if plan.sharding not in ("zero2", "zero3"):
+    if trains_part and plan.sharding not in ("zero2", "zero3"):
         for parameter in trainable(trainer.model).values():
             parameter.data = parameter.data.to(torch.float32)
     trl_private.expose_head_bias(trainer.model)

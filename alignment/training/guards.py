@@ -27,7 +27,7 @@ class Guards(TrainerCallback):
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         if not trainable(self.trainer.model):
-            raise RunFailed("No weight is trainable. Check method and lora.targets.")
+            raise RunFailed("No weight is trainable. Check method, lora.targets and freeze.modules.")
         # Late in a resumed run the rate may rightly be too small to move anything.
         self.before = self._sample() if self.trainer.first_step == 0 else []
 
@@ -44,13 +44,15 @@ class Guards(TrainerCallback):
             self._check_zero(step, logs["loss"])
         if step == 1 and self.trainer.uses_reference:
             self._check_reference(logs)
-        self.updates += not skipped and logs["learning_rate"] > 0 and logs.get("frac_reward_zero_std", 0) < 1
+        self.updates += not skipped and logs["learning_rate"] > 0 and (not online or logs.get("grad_norm", 1) > 0)
         # An online stage has a guard of its own for a reward that never varies.
         ended = step == state.max_steps and (self.updates or not online)
         if self.before and (self.updates >= STEPS_TO_MOVE or ended):
             self._check_moved(step)
 
     def _overflow_cure(self) -> str:
+        if self.trainer.plan.precision == "fp16" and self.trainer.recipe.method == "mezo":
+            return "Lower train.lr or mezo.eps. If this is the first step, fp16 overflowed: use hw.precision=bf16."
         if self.trainer.plan.precision == "fp16":
             return "fp16 probably overflowed: use hw.precision=fp32, or a card with bf16, or lower train.lr."
         return "Lower train.lr. If this is the first step, check the starting weights."

@@ -34,7 +34,9 @@ class Progress(TrainerCallback):
         self.bar.set_postfix(loss=f"{logs['loss']:.4f}", refresh=False)
         self.bar.update()
         state.log_history.clear()
-        if step % self.every == 0 or step in (1, state.max_steps):
+        if "eval_loss" in logs:
+            self.bar.write(f"Step {step}: held-out loss {logs['eval_loss']:.4f}")
+        if step % self.every == 0 or step in (1, state.max_steps) or "eval_loss" in logs:
             line = {name: value if math.isfinite(value) else None for name, value in logs.items()}
             with self.run.metrics_file.open("a") as file:
                 file.write(json.dumps({"step": step, **line}) + "\n")

@@ -27,6 +27,9 @@ _SAVE_SECONDS = 60
 def reference_folder(weights: str, quantization: object, vocabulary: int, plan: Plan) -> Path:
     """The cache for one set of weights, computed one way. Within it, entries are found by their tokens."""
     arithmetic = [plan.precision, plan.device, plan.method == "full" and plan.precision != "fp32"]
+    if plan.method in ("freeze", "galore", "mezo") and plan.precision != "fp32":
+        # Each rounds other weights, and an earlier adapter is merged into them.
+        arithmetic.append(f"{plan.method} {plan.trainable_parameters}")
     return cache_dir("reference") / digest([weights, quantization, vocabulary, arithmetic, transformers.__version__])
 
 

@@ -26,7 +26,7 @@ def save_state(trainer: StepTrainer, folder: Path) -> None:
     values: dict[str, Any] = {}
     if trainer.is_deepspeed_enabled:
         trainer.model_wrapped.save_checkpoint(
-            folder, tag="deepspeed", save_latest=False, exclude_frozen_parameters=trainer.recipe.uses_adapter
+            folder, tag="deepspeed", save_latest=False, exclude_frozen_parameters=_has_frozen_weights(trainer)
         )
     else:
         names = _parameter_names(trainer)
@@ -59,7 +59,7 @@ def load_state(trainer: StepTrainer, folder: Path) -> None:
     """`folder` must have passed `checkpoints.last_whole`. Every rank must call this."""
     state = json.loads((folder / "state.json").read_text())
     if trainer.is_deepspeed_enabled:
-        strict = not trainer.recipe.uses_adapter
+        strict = not _has_frozen_weights(trainer)
         loaded, _ = trainer.model_wrapped.load_checkpoint(folder, tag="deepspeed", load_module_strict=strict)
         if loaded is None:
             raise OSError(f"DeepSpeed could not load {folder}")
@@ -74,6 +74,10 @@ def load_state(trainer: StepTrainer, folder: Path) -> None:
         trainer.accelerator.scaler.load_state_dict(state["scaler"])
     trainer.tokens_seen, trainer.reference = state["tokens_seen"], state["reference"]
     trainer.carried = state.get("carried", {})
+
+
+def _has_frozen_weights(trainer: StepTrainer) -> bool:
+    return trainer.recipe.uses_adapter or trainer.recipe.method == "freeze"
 
 
 def _load_by_name(trainer: StepTrainer, folder: Path, values: dict[str, Any]) -> None:
@@ -116,7 +120,8 @@ def _write_shards(folder: Path, stem: str, tensors: dict[str, Tensor]) -> Except
         for name in names:
             value = whole(tensors[name])
             if ranks.is_main():
-                shard[name] = value.to("cpu", copy=True).contiguous()
+                # 8-bit optimizers share tensors among parameters, which safetensors refuses.
+                shard[name] = value.to("cpu", copy=stem == "optimizer").contiguous()
         if ranks.is_main() and not failure:
             try:
                 save_file(shard, folder / f"{stem}-{number:05d}.safetensors")

@@ -7,6 +7,7 @@ from typing import Any
 from accelerate import DistributedType, PartialState
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from transformers.training_args import ParallelMode
 
 from alignment.errors import RunFailed
 from alignment.planning.plan import Plan
@@ -39,6 +40,10 @@ def running(trainer: Any) -> tuple[str, bool]:
     if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
         offload = trainer.accelerator.state.fsdp_plugin.cpu_offload
         return "fsdp", type(offload).__name__ == "CPUOffloadPolicy"
+    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
+        return "device_map", False
+    if trainer.recipe.method == "mezo" and trainer.args.parallel_mode == ParallelMode.DISTRIBUTED:
+        return "ddp", False  # Its ranks are replicas with no wrapper.
     return "ddp" if isinstance(getattr(model, "_orig_mod", model), DistributedDataParallel) else "none", False
 
 

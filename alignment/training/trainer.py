@@ -127,6 +127,35 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
         """Seeding each step afresh leaves no random state to carry through a checkpoint."""
         torch.manual_seed(hash((self.recipe.train.seed, self.state.global_step, ranks.rank())) % 2**63)
 
+    # What a method may change.
+
+    def hold_out(self, rows: Dataset) -> None:
+        """Offers the held-out rows, for a look at them while training."""
+
+    def decay_groups(self) -> list[dict[str, Any]]:
+        """The trainable weights as Trainer groups them for its own optimizers."""
+        decaying = set(self.get_decay_parameter_names(self.model))
+        named = [(name, parameter) for name, parameter in self.model.named_parameters() if parameter.requires_grad]
+        return [
+            {"params": [each for name, each in named if (name in decaying) == decays], "weight_decay": rate}
+            for decays, rate in ((True, self.args.weight_decay), (False, 0.0))
+        ]
+
+    def room_for_state(self) -> list[Tensor]:
+        """Tensors as large as the state that the optimizer's first step will make. DeepSpeed makes it as it starts."""
+        parameters = [] if self.is_deepspeed_enabled else self.model.parameters()
+        return [torch.empty_like(parameter) for parameter in parameters if parameter.requires_grad for _ in range(2)]
+
+    def try_pass(self, batch: dict[str, Any]) -> None:
+        """A forward and backward pass over a `trial_batch`, beside room for the optimizer. It leaves no trace."""
+        reserved = self.room_for_state()
+        # DeepSpeed would take an optimizer step if this pass counted as the end of one.
+        self.accelerator.sync_gradients = False
+        self.training_step(self.model_wrapped, batch)
+        del reserved
+        if not self.is_deepspeed_enabled:
+            self.model_wrapped.zero_grad()
+
     # Trainer's hooks.
 
     def get_train_dataloader(self) -> DataLoader:

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from alignment.planning import hardware
 from alignment.planning.planner import choose
 from alignment.recipe.compose import Request
-from alignment.recipe.schema import STAGES
+from alignment.recipe.schema import ONLINE_STAGES, STAGES
 
 CARDS = hardware.shipped_cards()
 seeded = settings(
@@ -79,5 +79,6 @@ def test_the_id_does_not_depend_on_the_hardware(asked, method, other_card):
 @seeded
 @given(requests, st.sampled_from(["ddp", "zero2", "zero3", "fsdp"]), st.booleans())
 def test_pins_are_kept(asked, sharding, checkpointing):
+    assume(asked["stage"] not in ONLINE_STAGES or sharding in ("ddp", "zero2"))
     plan = plan_for(**asked, sharding=sharding, checkpointing=checkpointing, micro_batch=1, offload=False)
     assert (plan.sharding, plan.checkpointing, plan.micro_batch, plan.offload) == (sharding, checkpointing, 1, False)

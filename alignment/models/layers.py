@@ -1,0 +1,32 @@
+"""Finds a model's decoder layers, and deals them out to cards."""
+
+from torch import nn
+
+from alignment.models.speed import unwrap_adapter
+
+
+def decoder_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """By name and in order. Empty for an architecture that keeps them in no list."""
+    count = getattr(unwrap_adapter(model).config.get_text_config(), "num_hidden_layers", None)
+    lists = [item for item in model.named_modules() if isinstance(item[1], nn.ModuleList) and len(item[1]) == count]
+    if not lists:
+        return {}
+    # The outermost, since a layer may hold as many experts as there are layers.
+    prefix, layers = lists[0]
+    return {f"{prefix}.{number}": layer for number, layer in enumerate(layers)}
+
+
+def device_map(model: nn.Module, layers_per_card: list[int]) -> dict[str, int]:
+    """All that is outside the layers goes on the first card: tied tables stay one, and the loss meets its labels."""
+    cards = [card for card, count in enumerate(layers_per_card) for _ in range(count)]
+    placed = dict(zip(decoder_layers(model), cards, strict=False))
+
+    def outside(module: nn.Module, prefix: str) -> dict[str, int]:
+        own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        found = {f"{prefix}{name}": 0 for name, _ in own}
+        for name, child in module.named_children():
+            holds_layers = any(layer.startswith(f"{prefix}{name}.") for layer in placed)
+            found |= outside(child, f"{prefix}{name}.") if holds_layers else {f"{prefix}{name}": 0}
+        return found
+
+    return outside(model, "") | placed

@@ -1,0 +1,13 @@
+"""Partial tuning. models/subset.py picks the weights; this keeps the backward pass out of the layers below them."""
+
+from typing import Any
+
+from alignment.training.trainer import StepTrainer
+
+
+class FreezeSteps(StepTrainer):
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        # Checkpointing has just asked for the embeddings' gradient, which only its reentrant form needs.
+        if not (self.args.activation_checkpointing_kwargs or {}).get("use_reentrant"):
+            self.model.disable_input_require_grads()
+        return super().create_optimizer(*args, **kwargs)

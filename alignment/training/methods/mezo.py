@@ -1,0 +1,148 @@
+"""MeZO (Malladi et al., 2023): the slope of the loss along random noise, from two forward passes, and a step along it.
+
+The noise depends on the seed and the step alone. So passes and ranks share it, add up their losses, and exchange
+nothing else; and a checkpoint needs only the weights.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset
+from torch import Tensor, nn
+
+from alignment.models.scoring import Answer
+from alignment.training import ranks
+from alignment.training.methods.noise import Noise
+from alignment.training.methods.perturbation import Perturber
+from alignment.training.trainer import Row, StepTrainer
+
+Batch = dict[str, Any]
+
+
+class AlongNoise(torch.optim.Optimizer):
+    """Plain SGD whose gradient is `slope` times `noise`. It has no state."""
+
+    def __init__(self, groups: list[dict[str, Any]], lr: float, numbers: dict[Any, int]) -> None:
+        super().__init__(groups, {"lr": lr})
+        self.numbers = numbers
+        self.noise: Noise | None = None
+        self.slope = 0.0
+
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        if self.noise is None or not math.isfinite(self.slope):
+            return
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                number, weight = self.numbers[parameter], parameter.data
+                for block, values, sign in self.noise.normal(number, weight):
+                    wide = weight.view(-1)[block].float()
+                    if group["weight_decay"]:
+                        wide.mul_(1 - group["lr"] * group["weight_decay"])
+                    wide.add_(values, alpha=-group["lr"] * self.slope * sign)
+                    self.noise.round_into(number, weight, wide, block.start)
+        self.noise = None
+
+
+class MezoSteps(StepTrainer):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.held_out: list[Row] = []
+        self._waiting: list[Batch] = []
+        self._slope = 0.0
+        if self.accelerator.scaler:  # There are no gradients to scale.
+            self.accelerator.scaler = torch.amp.GradScaler(enabled=False)
+
+    def hold_out(self, rows: Dataset) -> None:
+        if not self.recipe.mezo.eval_steps:
+            return
+        chosen = np.random.RandomState(self.recipe.train.seed).permutation(len(rows))[: self.recipe.eval.rows]
+        self.held_out = [rows[int(index)] for index in chosen]
+        if not self.held_out:
+            ranks.say("No rows are held out, so mezo.eval_steps does nothing. data.eval_fraction holds some out.")
+
+    def create_optimizer(self, model: Any = None) -> Any:
+        self.perturber = Perturber(self.model)
+        self.along_noise = AlongNoise(self.decay_groups(), self.args.learning_rate, self.perturber.numbers)
+        self.optimizer = self.along_noise
+        # accelerate gives no DDP wrapper to a model in which nothing trains, and prepares a model only once.
+        self.model.requires_grad_(False)
+        self.accelerator.prepare(self.model)
+        for parameter in self.perturber.numbers:
+            parameter.requires_grad_(True)
+        return self.optimizer
+
+    def try_pass(self, batch: Batch) -> None:
+        with self.perturber.perturbed(self._noise(), self.recipe.mezo.eps):
+            self._loss([batch])
+
+    def training_step(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
+        """Waits for the step's last pass, so that the tables are perturbed twice a step and not twice a pass."""
+        self._waiting.append(inputs)
+        if len(self._waiting) == self.plan.accumulation:
+            batches, self._waiting = self._waiting, []
+            model.train()
+            noise = self._noise()
+            self._slope = self.slope_along(noise, batches)
+            limit = self.recipe.train.max_grad_norm or math.inf
+            self.along_noise.noise, self.along_noise.slope = noise, float(np.clip(self._slope, -limit, limit))
+            if self.uses_reference and self.state.global_step == 0:
+                # The guard that compares policy and reference needs the policy itself, once.
+                self._passes = []
+                self._loss(batches)
+        return torch.zeros((), device=self.args.device)  # The logged loss is that of `step_metrics`.
+
+    def slope_along(self, noise: Noise, batches: list[Batch]) -> float:
+        """Of the whole step's loss. Its metrics are the mean of the two sides."""
+        eps = self.recipe.mezo.eps
+        with self.perturber.perturbed(noise, eps):
+            ahead = self._loss(batches)
+        with self.perturber.perturbed(noise, -eps):
+            behind = self._loss([{**batch, "counts": {**batch["counts"], "tokens": 0}} for batch in batches])
+        return sum(ranks.gather(ahead - behind)) / ranks.world_size() / (2 * eps)
+
+    def _noise(self) -> Noise:
+        return Noise(self.recipe.train.seed, self.state.global_step, self.perturber.size)
+
+    @torch.no_grad()
+    def _loss(self, batches: list[Batch]) -> float:
+        """This rank's share, times the number of ranks."""
+        self.seed_step()  # Both sides get the same dropout.
+        total = 0.0
+        for batch in batches:
+            with self.compute_loss_context_manager():
+                total += self.compute_loss(self.model_wrapped, self._prepare_inputs(batch)).item()
+        return total
+
+    def step_metrics(self) -> dict[str, float]:
+        # Over the noise, the slope's root mean square is the gradient's norm.
+        metrics = super().step_metrics() | {"grad_norm": abs(self._slope), "projected_gradient": self._slope}
+        every = self.recipe.mezo.eval_steps
+        if self.held_out and every and self.state.global_step % every == 0:
+            metrics |= self._held_out_loss()
+        return metrics
+
+    def _held_out_passes(self) -> list[list[Row]]:
+        size = self.plan.micro_batch
+        return [self.held_out[start : start + size] for start in range(0, len(self.held_out), size)]
+
+    def reference_batches(self) -> Any:
+        yield from super().reference_batches()
+        yield from (self._answers(rows) for rows in self._held_out_passes())
+
+    def _answers(self, rows: list[Row]) -> list[Answer]:
+        return [answer for row in rows for answer in self.reference_answers(row)]
+
+    def _held_out_loss(self) -> dict[str, float]:
+        if any(answer.key not in self.reference for answer in self._answers(self.held_out)):
+            ranks.say("The run began without these held-out rows' reference, so mezo.eval_steps does nothing.")
+            self.held_out = []
+            return {}
+        total = self.total_counts(self.held_out)[self.loss_unit]
+        own = self._held_out_passes()[ranks.rank() :: ranks.world_size()]
+        self.model_wrapped.eval()
+        # A stage's own `collate` would add what only its training step takes.
+        loss = self._loss([StepTrainer.collate(self, rows, total) for rows in own])
+        self._passes = []
+        return {"eval_loss": sum(ranks.gather(loss)) / ranks.world_size()}
