@@ -55,10 +55,13 @@ def decide(request: Request) -> tuple[Run, Recipe, Plan]:
     if recipe.hub.push:
         hub.check_can_push(recipe.hub.push)
     _check_reporters(recipe)
-    if recipe.eval.enabled and recipe.eval.judge and not run.model.is_dir():
+    if recipe.is_online or (recipe.eval.enabled and recipe.eval.judge):
         from alignment.judging.judge import check_judge
+        from alignment.training.rewarding import require_reward
 
-        check_judge(recipe.eval)
+        require_reward(recipe)
+        if recipe.eval.enabled:
+            check_judge(recipe.eval)
     return run, recipe, plan
 
 
@@ -96,6 +99,7 @@ def open_run(run: Run, recipe: Recipe, plan: Plan) -> Iterator[bool]:
     from alignment import opening
     from alignment.data.report import summary_text
     from alignment.inputs import gather_inputs
+    from alignment.training.rewarding import pin_reward
 
     if run.has_progress():
         opening.check_same_recipe(run, recipe)
@@ -108,6 +112,8 @@ def open_run(run: Run, recipe: Recipe, plan: Plan) -> Iterator[bool]:
             opening.check_same_inputs(run, inputs)
         else:
             opening.create(run, recipe, plan, inputs)
+        if recipe.is_online and not recipe.smoke:
+            pin_reward(run, recipe)
         if run.model.is_dir():
             print(f"The run in {run.folder} has finished training, and is left as it is.")
             yield False

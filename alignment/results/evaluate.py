@@ -182,7 +182,9 @@ class _Evaluation:
             stops = {"stopped_before": old.stopped, "stopped_after": new.stopped}
             self.replies.append({"prompt": prompt.text, "before": old.text, "after": new.text, **stops})
         if recipe.is_online and not recipe.smoke:
-            self._judge(Eval(judge=recipe.online.reward, judge_label=recipe.online.reward_label), "online.reward")
+            # The run knows where the reward lies, from whatever folder this is called.
+            spec = self.run.record()["reward"]["spec"]
+            self._judge(Eval(judge=spec, judge_label=recipe.online.reward_label), "online.reward")
         if settings.judge and not recipe.smoke:
             self._judge(settings, "eval.judge")
 

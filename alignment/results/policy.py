@@ -17,6 +17,7 @@ from alignment.judging.scorers import autocast
 from alignment.models import scoring
 from alignment.models.head import install_head
 from alignment.models.loading import load_start, release_memory
+from alignment.models.sampling import Wish
 from alignment.models.speed import accelerate_model
 from alignment.planning.plan import Plan
 from alignment.recipe.origin import Origin, resolve_origin
@@ -75,9 +76,12 @@ class Policy:
         self, prompts: Sequence[Sequence[int]], seeds: Sequence[Sequence[int]], most: int, temperature: float
     ) -> list[sampling.Reply]:
         """Of up to `most` tokens, or as many as the model's positions leave."""
-        limits = [max(1, min(most, self.positions - len(prompt))) for prompt in prompts]
+        wishes = [
+            Wish(tuple(prompt), tuple(seed), max(1, min(most, self.positions - len(prompt))))
+            for prompt, seed in zip(prompts, seeds, strict=True)
+        ]
         with self.autocast():
-            return sampling.sample(self.model, self.chat, prompts, seeds, limits, temperature)
+            return sampling.sample(self.model, self.chat, wishes, temperature)
 
     def reply(self, prompt: Sequence[int]) -> str:
         """The most likely continuation."""

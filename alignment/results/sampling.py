@@ -1,4 +1,4 @@
-"""Sampled replies, each decided by its own seed and not by the batch that it falls in.
+"""Replies to many prompts, as text.
 
 Two models that are given the same seeds draw the same random numbers, so their replies differ only where they do.
 """
@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
 from tqdm import tqdm
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from alignment.data.tokenizer import Chat
+from alignment.judging.scorers import batches_by_length
+from alignment.models.sampling import Sampling, Wish, sample_plainly, sample_sharing
+from alignment.models.shared_prefix import obstacle
+from alignment.training.rollouts import Sample, text_of
 
-# Tokens in the key-value cache at once, and rows, whose logits span the vocabulary.
-BATCH_TOKENS, BATCH_ROWS = 8192, 128
+# Tokens in the key-value cache at once. A row counts as at least a few, since its logits span the vocabulary.
+BATCH_TOKENS, _LEAST_TOKENS = 8192, 64
 
 
 @dataclass(frozen=True)
@@ -30,71 +30,16 @@ class Reply:
         return len(self.ids) - self.stopped
 
 
-class _Draw(LogitsProcessor):
-    """Leaves one token possible: the one at which the cumulative probability passes the row's next number."""
-
-    def __init__(self, seeds: list[Sequence[int]], temperature: float) -> None:
-        self.streams, self.temperature = [np.random.RandomState(list(seed)) for seed in seeds], temperature
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        cumulative = (scores / self.temperature).softmax(-1).cumsum(-1)
-        numbers = cumulative.new_tensor([[stream.random_sample()] for stream in self.streams])
-        drawn = torch.searchsorted(cumulative, numbers * cumulative[:, -1:]).clamp(max=scores.shape[1] - 1)
-        return torch.full_like(scores, -torch.inf).scatter_(1, drawn, 0.0)
-
-
-def sample(
-    model: Any,
-    chat: Chat,
-    prompts: Sequence[Sequence[int]],
-    seeds: Sequence[Sequence[int]],
-    limits: Sequence[int],
-    temperature: float,
-) -> list[Reply]:
-    """From the model's whole distribution, whatever its own generation settings say. `limits` are in new tokens."""
+def sample(model: Any, chat: Chat, wishes: Sequence[Wish], temperature: float) -> list[Reply]:
+    """From the model's whole distribution, whatever its own generation settings say."""
+    sampler = sample_plainly if obstacle(model.config) else sample_sharing
+    sizes = [max(_LEAST_TOKENS, len(wish.prompt) + wish.limit) for wish in wishes]
     replies: dict[int, Reply] = {}
-    own_settings = model.generation_config
-    pad = chat.tokenizer.pad_token_id
-    try:
-        model.generation_config = GenerationConfig(use_cache=True, eos_token_id=chat.stop_ids, pad_token_id=pad)
-        with tqdm(total=len(prompts), desc="Sampling", delay=5, leave=False) as bar:
-            for batch in _batches([len(prompt) for prompt in prompts], limits):
-                width = max(len(prompts[index]) for index in batch)
-                gaps = [width - len(prompts[index]) for index in batch]
-                ids = [[pad] * gap + list(prompts[index]) for gap, index in zip(gaps, batch, strict=True)]
-                output = model.generate(
-                    input_ids=torch.tensor(ids, device=model.device),
-                    attention_mask=torch.tensor([[0] * gap + [1] * (width - gap) for gap in gaps], device=model.device),
-                    max_new_tokens=limits[batch[0]],
-                    logits_processor=LogitsProcessorList([_Draw([seeds[index] for index in batch], temperature)]),
-                )
-                for index, row in zip(batch, output[:, width:].tolist(), strict=True):
-                    replies[index] = _reply(chat, prompts[index], row)
-                bar.update(len(batch))
-    finally:
-        model.generation_config = own_settings
-    return [replies[index] for index in range(len(prompts))]
-
-
-def _batches(lengths: list[int], limits: Sequence[int]) -> list[list[int]]:
-    """Longest first. Rows of a batch have one limit, so that none runs past the model's last position."""
-    batches: list[list[int]] = []
-    for index in sorted(range(len(lengths)), key=lambda index: (limits[index], -lengths[index])):
-        first = batches[-1][0] if batches else index
-        room = min(BATCH_ROWS, BATCH_TOKENS // (lengths[first] + limits[first]))
-        if batches and limits[index] == limits[first] and len(batches[-1]) < room:
-            batches[-1].append(index)
-        else:
-            batches.append([index])
-    return batches
-
-
-def _reply(chat: Chat, prompt: Sequence[int], row: list[int]) -> Reply:
-    end = next((place for place, token in enumerate(row) if token in chat.stop_ids), None)
-    words = row[:end]
-    text = chat.tokenizer.decode(words, skip_special_tokens=True)
-    if chat.raw:
-        # Some tokenizers drop the space that opens a text, and a continuation needs it.
-        opening, whole = (chat.tokenizer.decode(ids, skip_special_tokens=True) for ids in (prompt, [*prompt, *words]))
-        text = whole[len(opening) :] if whole.startswith(opening) else text
-    return Reply(tuple(row if end is None else row[: end + 1]), text, end is not None)
+    with tqdm(total=len(wishes), desc="Sampling", delay=20, leave=False) as bar:
+        for batch in batches_by_length(sizes, BATCH_TOKENS):
+            samples = sampler(model, [wishes[index] for index in batch], Sampling(chat.stop_ids, temperature))
+            for index, ids in zip(batch, samples, strict=True):
+                drawn = Sample(wishes[index].prompt, ids, stopped=ids[-1] in chat.stop_ids)
+                replies[index] = Reply(tuple(ids), text_of(drawn, chat), drawn.stopped)
+            bar.update(len(batch))
+    return [replies[index] for index in range(len(wishes))]
