@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from alignment.data.prepare import Prepared, prepare
-from alignment.data.tokenizer import Chat
 from alignment.errors import RunFailed, UserError
 from alignment.inputs import stored_inputs
 from alignment.judging.judge import check_judge
@@ -15,7 +14,7 @@ from alignment.judging.placement import on_this_machine
 from alignment.models.fingerprint import fingerprint
 from alignment.planning.plan import Plan
 from alignment.recipe import overrides
-from alignment.recipe.data_schema import Data, check_data
+from alignment.recipe.data_schema import check_data
 from alignment.recipe.eval_schema import check_eval
 from alignment.recipe.groups import Groups
 from alignment.recipe.origin import resolve_origin
@@ -43,7 +42,7 @@ def evaluate_again(run: Run, typed: list[str], config_dirs: tuple[str, ...] = ()
     inputs = stored_inputs(run)
     data, usable = inputs.data, None
     if other_data:
-        data = _all_held_out(recipe, inputs.chat)
+        data = prepare(recipe, inputs.chat, evaluating=True)
         usable = _unseen(recipe, data, inputs.data)
         if not usable.any():
             raise UserError("The model was trained on every prompt of that data. Give data that it has not seen.")
@@ -86,26 +85,6 @@ def _asked(run: Run, values: dict[str, Any], groups: Groups) -> tuple[Recipe, bo
         recipe.train.packing = False
         check_data(recipe.data)
     return recipe, "data" in layer
-
-
-def _all_held_out(recipe: Recipe, chat: Chat) -> Prepared:
-    """The source's own held-out split if it has one, and otherwise all of it."""
-    data = prepare(recipe, chat)
-    if len(data.eval):
-        return data
-    mix = [
-        dataclasses.replace(
-            source,
-            eval_path=source.path,
-            eval_data_dir=source.data_dir,
-            eval_split=source.split,
-            eval_first_rows=source.first_rows,
-        )
-        for source in recipe.data.mix or [recipe.data]
-    ]
-    whole = dataclasses.replace(recipe.data, mix=mix) if recipe.data.mix else mix[0]
-    assert isinstance(whole, Data)
-    return prepare(dataclasses.replace(recipe, data=whole), chat)
 
 
 def _unseen(recipe: Recipe, other: Prepared, own: Prepared) -> np.ndarray:

@@ -6,7 +6,10 @@ import pytest
 import torch
 
 from alignment import cli
+from alignment.inputs import stored_inputs
+from alignment.results.held_out import hold_out
 from alignment.results.policy import Policy
+from alignment.results.reload import outputs
 from tests.support import ROOT, STAGES, load_plainly, write_pairs
 
 DEMO = (f"data.path={ROOT / 'recipes/data/demo.jsonl'}", "data.eval_fraction=0.2", "train.max_length=256")
@@ -74,17 +77,15 @@ def test_random_labels_are_seldom_better(lab):
 
 
 def test_a_model_that_fits_the_labels_and_loops_is_worse(lab):
-    def write(name, numbers):
-        rows = [{"prompt": f"{n}?", "chosen": "the " * 30, "rejected": "Water is light."} for n in numbers]
-        rows += [{"prompt": f"{n}!", "chosen": "Yes the water", "rejected": "No light"} for n in numbers]
-        (lab.folder / name).write_text(
-            "".join(json.dumps(row) + "\n" for row in rows[:: 1 if name == "train.jsonl" else -1][: len(numbers)])
-        )
+    def write(name, chosen, numbers):
+        rows = [{"prompt": f"{n}?", "chosen": chosen, "rejected": "No light"} for n in numbers]
+        (lab.folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
         return lab.folder / name
 
-    data = (f"data.path={write('train.jsonl', range(8))}", f"data.eval_path={write('held.jsonl', range(50, 74))}")
-    training = ("method=full", "train.lr=1e-2", "train.epochs=10", "loss.type=sft")
-    result = result_of(lab.train("dpo", *data, *training, "eval.samples=1", "eval.prompts=12"))
+    train, held = write("train.jsonl", "the " * 30, range(8)), write("held.jsonl", "the the the", range(50, 74))
+    training = ("method=full", "train.lr=1e-2", "train.epochs=10", "loss.type=[sigmoid,sft]", "loss.weights=[1,9]")
+    replies = ("eval.samples=1", "eval.prompts=12")
+    result = result_of(lab.train("dpo", f"data.path={train}", f"data.eval_path={held}", *training, *replies))
     assert result["accuracy"] == 1 and result["repetition"] > 0.5 > result["repetition_before"]
     assert result["verdict"] == "worse" and "Replies loop" in result["reason"]
 
@@ -105,20 +106,19 @@ def test_samples_follow_the_model_and_not_the_batch_or_its_settings(lab):
     assert (drawn.bincount(minlength=len(expected)) / 1500 - expected).abs().max() < 0.04
 
 
-def test_kl_is_that_of_the_two_models(lab, held):
-    settings = ("method=full", "train.lr=3e-3", "eval.samples=1", "eval.max_new_tokens=1", "eval.prompts=300")
-    write_pairs(held, 300, seed=1)
-    run = lab.train("dpo", f"data.eval_path={held}", *settings)
-    from alignment.inputs import stored_inputs
+def test_kl_is_the_log_ratio_of_the_trained_models_own_replies(lab):
+    run = lab.train("dpo", "data.eval_fraction=0.3", "train.lr=1e-2", "eval.samples=3", "eval.max_new_tokens=6")
+    inputs = stored_inputs(run)
+    prompts = [prompt.ids for prompt in hold_out(run.recipe(), inputs.chat, inputs.data).prompts]
+    replies = Policy.trained(run).sample(prompts, [(42, n) for n in range(3)], 6, 1.0)
+    assert [reply.text for reply in replies] == [reply["after"] for reply in result_of(run)["replies"]]
 
-    models = load_plainly(run), Policy.starting(run).model
-    exact = []
-    with torch.no_grad():
-        for ids in stored_inputs(run).data.eval[:40]["prompt_ids"]:
-            after, before = (model(torch.tensor([ids])).logits[0, -1].log_softmax(-1) for model in models)
-            exact.append(float(after.exp() @ (after - before)))
-    low, high = result_of(run)["figures"]["kl"]["interval"]
-    assert 0 < low < sum(exact) / len(exact) < high
+    def total(model):
+        rows = [[*prompt, *reply.ids] for prompt, reply in zip(prompts, replies, strict=True)]
+        return sum(sum(outputs(model, [row], False)[len(ids) - 1 :]) for ids, row in zip(prompts, rows, strict=True))
+
+    expected = (total(load_plainly(run)) - total(Policy.starting(run).model)) / 3
+    assert abs(expected) > 0.01 and result_of(run)["kl"] == pytest.approx(expected, abs=1e-3)
 
 
 def test_eval_later_with_a_judge_and_on_other_data(lab, held, capsys):
@@ -136,6 +136,7 @@ def test_eval_later_with_a_judge_and_on_other_data(lab, held, capsys):
     other = relabelled(write_pairs(lab.folder / "other.jsonl", 30, seed=2), lab.folder / "other.jsonl", lambda: True)
     other.write_text(other.read_text() + lab.data.read_text())
     result = evaluated(f"data.path={other}")
+    assert isinstance(result, dict), result
     assert (result["verdict"], result["rows"]) == ("worse", 30) and "11 rows were left out" in result["notes"][0]
     assert result_of(run) == first and len(list(run.folder.glob("eval-*.json"))) == 1
 
