@@ -83,7 +83,9 @@ def _cells(figure: Figure) -> list[str]:
     value = number(figure.value) + (f" ({span(figure.interval)})" if figure.interval else "")
     if figure.before is None:
         return [value, "", ""]
-    change = number(figure.difference, True) + (f" ({span(figure.change, True)})" if figure.change else "")
+    change = number(figure.difference, True, figure.before) + (
+        f" ({span(figure.change, True)})" if figure.change else ""
+    )
     return [value, number(figure.before), change]
 
 

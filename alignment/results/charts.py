@@ -19,7 +19,7 @@ CURVES: list[tuple[str, dict[str, str]]] = [
     ("Accuracy on training pairs", {"rewards/accuracies": "", "accuracy": ""}),
     ("Margin on training rows", {"rewards/margins": "", "margin": ""}),
     ("Implicit reward", {"rewards/chosen": "chosen", "rewards/rejected": "rejected"}),
-    ("Log-probability of the answer", {"logps/chosen": "chosen", "logps/rejected": "rejected"}),
+    ("Log-probability", {"logps/chosen": "chosen", "logps/rejected": "rejected"}),
     ("Scores", {"mean_reward": "mean", "max_reward": "highest", "min_reward": "lowest"}),
     ("KL estimate", {"kl": ""}),
     ("Spread of the reward", {"reward_std": ""}),
@@ -41,8 +41,8 @@ class Axis:
         if high - low <= max(size * 1e-5, 1e-30):
             pad = 1 if whole or size < 1e-30 else size / 10
             low, high = (low if low == 0 else low - pad), high + pad
-        power = 10.0 ** math.floor(math.log10((high - low) / 4))
-        step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= (high - low) / 4)
+        power = 10.0 ** math.floor(math.log10((high - low) / 5))
+        step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= (high - low) / 5)
         step = max(step, 1) if whole else step
         if not whole:
             low, high = math.floor(low / step + 1e-9) * step, math.ceil(high / step - 1e-9) * step

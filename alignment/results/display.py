@@ -23,8 +23,8 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def number(value: Any, signed: bool = False) -> str:
-    """Three decimals, fewer for large values, and an exponent for those that would look like 0."""
+def number(value: Any, signed: bool = False, beside: float = 0) -> str:
+    """Three decimals, fewer for a large value or `beside` one, and an exponent for what would look like 0."""
     if not is_number(value):
         return "n/a"
     size, sign = abs(value), "+" if signed and value else ""
@@ -32,11 +32,12 @@ def number(value: Any, signed: bool = False) -> str:
         return "0"
     if not 0.001 <= size < 1e7:
         return re.sub(r"e\+?(-?)0*", r"e\1", f"{value:{sign}.1e}")
-    return f"{value:{sign},.{3 if size < 10 else 1 if size < 1000 else 0}f}"
+    scale = max(size, abs(beside)) if size >= 1 else size
+    return f"{value:{sign},.{3 if scale < 10 else 1 if scale < 1000 else 0}f}"
 
 
 def span(interval: list[float], signed: bool = False) -> str:
-    return " to ".join(number(end, signed) for end in interval)
+    return " to ".join(number(end, signed, max(map(abs, interval))) for end in interval)
 
 
 def counted(count: int, noun: str) -> str:

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from alignment import cli
+from alignment.recipe.schema import ONLINE_STAGES
 from alignment.results import charts
 from alignment.results.display import number
 from alignment.results.findings import Figure
@@ -55,7 +56,7 @@ def test_the_report_holds_what_the_run_found(tmp_path):
     for text in ("Worse", "above chance", "fit to the labels", "Replies loop.", "Few prompts."):
         assert text in page["verdict"]
     assert "Preference accuracy 0.812 0.710 to 0.900" in page["figures"] and "judged by critic" in page["figures"]
-    assert "-8.500 from 40.0 (-12.2 to -4.500)" in page["figures"]
+    assert "Before 40.0 Change -8.5 (-12.2 to -4.5)" in page["figures"]
     assert "Prompt Why is the sky blue? Before It is. After Air scatters blue light." in page["replies"]
     assert "reward accuracy 0.7812 0.812 (0.710 to 0.900) MT-Bench Zephyr 7.34 not measured" in page["published"]
     assert "8 read, 8 kept" in page["data"] and "prompt 28 32 32 32" in page["data"]
@@ -118,7 +119,7 @@ def test_runs_of_the_released_format(tmp_path):
     assert "interrupted at step 2 of 4" in Page(Run(stored / "interrupted"))["verdict"]
     assert "when training ends" in Page(written(tmp_path / "a", plan={"measured_peak_gib": None}))["plan"]
     page = Page(written(tmp_path / "sft", evaluated={"stage": "sft", "rows": 9, "loss": 1.5, "loss_before": 2.0}))
-    assert "gave no verdict" in page["verdict"] and "1.500 -0.500 from 2.000" in page["figures"]
+    assert "gave no verdict" in page["verdict"] and "1.500 Before 2.000 Change -0.500" in page["figures"]
 
 
 def test_runs_with_little_to_show(tmp_path):
@@ -216,10 +217,18 @@ def test_report_and_compare_need_no_torch(tmp_path):
         ("reward", ["Accuracy on training pairs", "Margin on training rows", "Scores"]),
         ("dpo", ["Accuracy on training pairs", "Implicit reward"]),
         ("kto", ["KL estimate", "Implicit reward"]),
+        ("rloo", ["Reward", "KL estimate", "Tokens in a sample"]),
+        ("grpo", ["Reward", "Spread of the reward", "Share of samples cut off"]),
     ],
 )
 def test_each_stage_ends_with_a_report_of_its_own_curves(stage, titles, lab):
-    run = lab.train(stage, "data.eval_rows=4", "train.max_steps=2")
+    online = []
+    if stage in ONLINE_STAGES:
+        (file := lab.folder / "reward.py").write_text(
+            "def size(completions):\n    return [len(c) for c in completions]\n"
+        )
+        online = [f"online.reward={file}:size", "online.max_new_tokens=4", "eval.max_new_tokens=4"]
+    run = lab.train(stage, "data.eval_rows=4", "train.max_steps=2", *online)
     assert run.report_file.is_file()
     page = Page(run)
     assert all(title in page["curves"] for title in ["Loss", "Gradient norm", *titles])

@@ -91,7 +91,7 @@ def test_the_card_gives_the_verdict_and_nothing_private(tmp_path):
     card = model_card(written(tmp_path / "a", recipe, evaluated=evaluated, deviations=deviations), {})
     assert "**Verdict: better**" in card and r"The judge critic prefers \<b\>it\</b\> in 3/4 of prompts." in card
     assert "| preference accuracy | 0.812 (0.710 to 0.900) |" in card and "- Replies loop." in card
-    assert "| 40.0 | -8.500 (-12.2 to -4.500) |" in card and "data.mix is a.csv, not org/public." in card
+    assert "| 40.0 | -8.5 (-12.2 to -4.5) |" in card and "data.mix is a.csv, not org/public." in card
     assert "secret" not in card and "sky" not in card and str(tmp_path) not in card
 
 
