@@ -41,6 +41,9 @@ FORMATS = {
     "zephyr": Format(_ZEPHYR["user"], _ZEPHYR["assistant"], _ZEPHYR["system"]),
     "tulu": Format(_TULU["user"], ("<|assistant|>\n", EOS), _TULU["system"], between="\n"),
     "chatml": Format(_CHATML["user"], _CHATML["assistant"], _CHATML["system"], markers=("<|im_start|>", "<|im_end|>")),
+    "chatml_bos": Format(
+        _CHATML["user"], _CHATML["assistant"], _CHATML["system"], start=BOS, markers=("<|im_start|>", "<|im_end|>")
+    ),
     "llama3": Format(
         _LLAMA["user"],
         _LLAMA["assistant"],

@@ -50,11 +50,6 @@ def check_online(recipe: "Recipe") -> None:
         raise UserError("online.reward_label picks a classifier's label. Add online.reward=ID_OR_DIR, or remove it.")
     if str(online.reward).lower().startswith(("http://", "https://")):
         raise UserError("online.reward cannot be an address. Call it from a function: online.reward=FILE.py:FUNCTION.")
-    if recipe.method == "mezo":
-        raise UserError(
-            f"method=mezo cannot train {recipe.stage}: its estimate comes from differences in the loss, and this loss "
-            "is only a stand-in for a gradient. Use method=qlora, the leanest that can."
-        )
     _check_vllm(recipe)
     _check_trl_values(recipe)
 

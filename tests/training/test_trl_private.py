@@ -9,6 +9,7 @@ from peft.tuners.trainable_tokens import layer
 
 EVERY = (trl.SFTTrainer, trl.RewardTrainer, trl.DPOTrainer, trl.KTOTrainer)
 WITH_REFERENCE = (trl.DPOTrainer, trl.KTOTrainer)
+ONLINE = (trl.RLOOTrainer, trl.GRPOTrainer)
 
 
 @pytest.mark.parametrize(
@@ -20,6 +21,14 @@ WITH_REFERENCE = (trl.DPOTrainer, trl.KTOTrainer)
         (EVERY, "self.accelerator.gather_for_metrics("),
         (WITH_REFERENCE, "self.ref_model = create_model_from_path("),
         (WITH_REFERENCE, "if self.precompute_ref_logps:"),
+        (ONLINE, "self.ref_model = create_model_from_path("),
+        (ONLINE, "def _prepare_inputs(self, generation_batch"),
+        (ONLINE, "output = super().training_step(model, inputs, num_items_in_batch)"),
+        (ONLINE, "self._metrics[mode]["),
+        (ONLINE, "self.accelerator.reduce("),
+        (ONLINE, "self.vllm_generation = VLLMGeneration("),
+        (ONLINE, "compute_aux_loss=self.aux_loss_enabled"),
+        (ONLINE, "outputs.log_probs[:, -logits_to_keep:]"),
         ((trl.KTOTrainer,), "if self.calculate_KL:"),
         ((trl.trainer.utils.add_fused_lm_head,), "lm_head.bias"),
         ((trl.DPOConfig.n_gpu.fget,), "return self._n_gpu"),

@@ -1,0 +1,162 @@
+"""What the planner counts and refuses for rloo and grpo, and sampling through vLLM."""
+
+import importlib.util
+import json
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from alignment.errors import UserError
+from alignment.models.sampling import Sampling, Wish, sample_sharing
+from alignment.planning.online import sampling_bytes
+from alignment.planning.planner import choose
+from alignment.recipe.compose import Request
+from alignment.recipe.identity import experiment_id
+from tests.training.online_support import ONLINE, online_lab, stopping_model
+
+GIB = 2**30
+
+
+def planned(*overrides, stage="rloo"):
+    return choose(Request(stage, ["model=zephyr", "hw=a100_80g", "method=lora", *overrides]).compose)[1]
+
+
+@pytest.mark.parametrize("stage", ONLINE)
+def test_a_plan_needs_no_reward_and_says_what_a_step_is(stage):
+    plan = planned("online.samples_per_prompt=6", "train.global_batch=10", "hw.devices=4", stage=stage)
+    assert plan.fits and plan.micro_batch * plan.accumulation * 4 >= plan.global_batch == 10
+    assert "10 x 6 replies" in plan.notes[0] and "needs online.reward" in plan.notes[1]
+
+
+def test_the_reference_costs_a_copy_of_what_trains_and_the_reward_its_weights(tmp_path):
+    config = {"model_type": "gpt2", "n_embd": 768, "n_layer": 12, "n_head": 12, "vocab_size": 50257, "n_ctx": 1024}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"n_positions": 1024}))
+    plan = planned(f"online.reward={tmp_path}")
+    assert plan.memory_gib["reference"] == pytest.approx(plan.trainable_parameters * 4 / GIB, abs=1e-3)
+    assert plan.memory_gib["reward"] == pytest.approx(124_439_808 * 2 / GIB, abs=1e-3)
+    assert sum(plan.memory_gib.values()) == pytest.approx(plan.peak_gib, abs=0.01)
+    free = planned("online.reward=checks.py:score", "loss.beta=0").memory_gib
+    assert free["reference"] == free["reward"] == 0
+    assert "not counted" in planned("online.reward=./later").notes[1]
+
+
+def test_sampling_can_be_the_peak_and_a_shared_prompt_is_counted_once():
+    pins = ("hw.micro_batch=1", "hw.checkpointing=true", "train.global_batch=64")
+    assert planned(*pins).peak_moment == "sampling" and planned(*pins).memory_gib["cache"] == pytest.approx(16, abs=1)
+    shared, plain = (
+        planned("hw.micro_batch=1", "train.global_batch=1", f"hw.share_prefixes={flag}") for flag in ("true", "false")
+    )
+    assert 7 / 16 < shared.memory_gib["activations"] / plain.memory_gib["activations"] * 1.3 < 1
+
+
+def test_the_cache_is_as_large_as_planned(lab):
+    recipe, model, caches = lab.request("rloo").compose(), stopping_model(), []
+    model.register_forward_hook(lambda model, inputs, output: caches.append(output.cache))
+    sample_sharing(model, [Wish(tuple(range(80)), (number,), 11) for number in range(4)], Sampling([]))
+    held = sum(layer.keys.nbytes + layer.values.nbytes for layer in caches[-1].layers)
+    shape = recipe.model.shape
+    working = 4 * (90 * 2 * shape.heads * shape.head_dim * 4 + 4 * shape.vocab_size * 4)
+    assert sampling_bytes(recipe, 4, 90) == held + working
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("online.samples_per_prompt=1", "Set it to 2 or more"),
+        ("online.temperature=0", "Set it above 0"),
+        ("online.top_k=1", "so that samples can differ"),
+        ("method=mezo", "Use method=lora or qlora"),
+        ("hw.devices=2 hw.sharding=zero3", "samples from whole weights"),
+        ("hw.devices=2 hw.sharding=fsdp", "samples from whole weights"),
+        ("trl.num_generations=4", "online.samples_per_prompt"),
+        ("trl.reward_clip_range=[1,0]", "the lowest reward and the highest"),
+        ("online.vllm=true method=int8", "8-bit"),
+        ("online.vllm=true hw=cpu", "needs a GPU"),
+        ("online.vllm=true hw=a100_40g", "Set online.vllm_memory=0.4 or more"),
+        ("trl.vllm_enable_sleep_mode=true", "Add online.vllm=true"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_its_cure(overrides, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        planned(*overrides.split())
+
+
+def test_vllm_takes_its_share_of_the_card_and_is_a_deviation_of_the_same_experiment():
+    plan = planned("online.vllm=true", "online.vllm_memory=0.25")
+    assert plan.memory_gib["cache"] == pytest.approx(plan.capacity_gib / 4, abs=0.01)
+    assert plan.deviations[0].startswith("sampling: vLLM")
+    assert plan.experiment_id == planned().experiment_id
+    assert plan.experiment_id != experiment_id(Request("rloo", ["model=zephyr", "online.top_k=9"]).compose("lora"))
+
+
+@pytest.mark.skipif(bool(importlib.util.find_spec("vllm")), reason="vLLM is installed")
+def test_training_without_vllm_names_the_package():
+    from alignment.training.rewarding import require_reward
+
+    with pytest.raises(UserError, match=re.escape("pip install 'trl[vllm]'")):
+        require_reward(Request("grpo", ["model=zephyr", "online.reward=a.py:f", "online.vllm=true"]).compose())
+
+
+class Engine:
+    """Stands in for `vllm.LLM` under TRL's own `VLLMGeneration`: a second model that knows only what it is sent."""
+
+    def __init__(self, model, **options):
+        self.model, self.options, self.calls = stopping_model().eval(), options, 0
+        runner = SimpleNamespace(model_runner=SimpleNamespace(model=self))
+        self.llm_engine = SimpleNamespace(model_executor=SimpleNamespace(driver_worker=runner))
+
+    def load_weights(self, named):
+        for name, value in named:
+            self.model.get_parameter(name).data.copy_(value)
+
+    def reset_prefix_cache(self):
+        self.calls += 1
+
+    @torch.no_grad()
+    def generate(self, prompts, sampling_params, use_tqdm):
+        settings, results = sampling_params, []
+        for number, prompt in enumerate(each["prompt_token_ids"] for each in prompts):
+            wish = Wish(tuple(prompt), (self.calls, number), settings.max_tokens)
+            ids = sample_sharing(self.model, [wish], Sampling(settings.stop_token_ids))[0]
+            scores = self.model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 :].log_softmax(-1)
+            tops = [{i: SimpleNamespace(rank=1, logprob=float(row[i]))} for i, row in zip(ids, scores, strict=False)]
+            output = SimpleNamespace(token_ids=ids, logprobs=None if settings.logprobs is None else tops)
+            results.append(SimpleNamespace(prompt_token_ids=prompt, outputs=[output]))
+        return results
+
+
+@pytest.mark.parametrize("stage", ONLINE)
+def test_trls_vllm_path_gets_each_steps_weights(lab, monkeypatch, stage):
+    from trl.generation import vllm_generation
+
+    from alignment.recipe.typed import to_yaml
+    from alignment.worker import work
+
+    monkeypatch.setattr(vllm_generation, "is_vllm_available", lambda **versions: not versions)
+    monkeypatch.setattr(vllm_generation, "LLM", Engine, raising=False)
+    monkeypatch.setattr(vllm_generation, "SamplingParams", SimpleNamespace, raising=False)
+    monkeypatch.setattr(vllm_generation, "os", SimpleNamespace(environ={}))
+    monkeypatch.setattr(vllm_generation, "ensure_master_addr_port", lambda: None)
+    run = online_lab(lab).opened(stage, "train.lr=1e-2", "train.max_steps=2")
+    recipe = run.recipe()
+    recipe.online.vllm = True
+    run.recipe_file.write_text(to_yaml(recipe))
+    work(run)
+    last = run.metrics()[-1]
+    assert abs(last["kl"]) > 1e-4 and last["grad_norm"] > 0 and last["completions/clipped_ratio"] < 1
+    assert stage == "rloo" or last["sampling/sampling_logp_difference/max"] < 1e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA card")
+@pytest.mark.parametrize("sampler", ["online.vllm=false", "online.vllm=true"])
+@pytest.mark.parametrize("stage", ONLINE)
+def test_on_a_card(lab, stage, sampler):
+    if sampler.endswith("true"):
+        pytest.importorskip("vllm")
+    model = ("model.path=HuggingFaceTB/SmolLM2-135M-Instruct", "model.template=null", "train.lr=1e-4")
+    lines = online_lab(lab).train(stage, "hw=auto", "hw.devices=1", sampler, *model).metrics()
+    assert abs(lines[0]["kl"]) < 1e-3 and all(line["grad_norm"] > 0 for line in lines)
+    assert lines[-1].get("sampling/sampling_logp_difference/mean", 0) < 0.1
