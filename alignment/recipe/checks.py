@@ -65,6 +65,9 @@ def _check_numbers(recipe: Recipe) -> None:
         return getattr(getattr(recipe, section), name)
 
     for key in _POSITIVE.split():
+        # An online stage can do without a reference.
+        if key == "loss.beta" and recipe.is_online and recipe.loss.beta == 0:
+            continue
         if (value := value_of(key)) is not None and not 0 < value < math.inf:
             raise UserError(f"{key} is {value}. Set it above 0.")
     for key in _NOT_NEGATIVE.split():

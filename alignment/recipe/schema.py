@@ -43,7 +43,7 @@ class Quant:
 
 @dataclass
 class Train:
-    global_batch: int = 128  # Rows per optimizer step, on any hardware. A pair is one row.
+    global_batch: int = 128  # Rows a step, on any hardware. A pair is one row, as is a prompt with its samples.
     lr: float = 0.0  # Peak learning rate.
     epochs: float = 1.0  # Passes over the data.
     max_steps: int | None = None  # Optimizer steps; takes precedence over `epochs`.
