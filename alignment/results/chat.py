@@ -1,6 +1,7 @@
 """`alignment chat`: the terminal's side. Replies go to standard output, and everything else to standard error."""
 
 import contextlib
+import functools
 import io
 import math
 import random
@@ -37,7 +38,7 @@ def chat(
     for name, policy in policies.items():
         policy.model  # noqa: B018  It loads now, so that a failure comes before anything is typed.
         label = f"{name}: " if beside else ""
-        sides[label] = Conversation(policy, system, sampling, lambda text, label=label: _notify(label + text))
+        sides[label] = Conversation(policy, system, sampling, functools.partial(_notify, label=label))
     converse(sides, random.Random(seed))
 
 
@@ -121,5 +122,5 @@ def _show(text: str) -> None:
     print(visible(text), end="", flush=True)
 
 
-def _notify(text: str) -> None:
-    print(f"[{visible(text)}]", file=sys.stderr, flush=True)
+def _notify(text: str, label: str = "") -> None:
+    print(f"[{label}{visible(text)}]", file=sys.stderr, flush=True)

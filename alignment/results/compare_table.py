@@ -48,7 +48,7 @@ def comparison_text(comparison: dict[str, Any], width: int) -> str:
 def _setting(value: Any) -> str:
     if value is None:
         return "-"
-    return without_secrets(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    return without_secrets(value if value and isinstance(value, str) else json.dumps(value, ensure_ascii=False))
 
 
 def _figure_rows(name: str, figures: list[dict[str, Any] | None]) -> list[list[str]]:
@@ -77,6 +77,10 @@ def _blocks(rows: list[list[str]], width: int) -> list[list[str]]:
             groups.append([0])
         groups[-1].append(column)
     return [
-        ["".join(row[each] + " " * (widths[each] - _cells(row[each])) for each in group).rstrip() for row in rows]
+        [
+            "".join(row[each] + " " * (widths[each] - _cells(row[each])) for each in group).rstrip()
+            for row in rows
+            if not row[0] or any(row[each] for each in group[1:])
+        ]
         for group in groups
     ]

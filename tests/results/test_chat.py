@@ -1,5 +1,7 @@
 import io
 import random
+import re
+import shutil
 import types
 
 import pytest
@@ -10,7 +12,8 @@ from alignment.data.tokenizer import Chat
 from alignment.results.chat import converse
 from alignment.results.conversation import Conversation, Sampling
 from alignment.results.policy import Policy
-from tests.results.written_runs import written
+from alignment.runs import Run
+from tests.results.written_runs import STORED, written
 from tests.support import Lab, load_plainly
 
 
@@ -108,6 +111,23 @@ def test_beside_its_start_each_model_has_its_own_history(run, say, monkeypatch):
 def test_a_seed_repeats_a_sampled_chat(run, say):
     first, again, other = (say(run, b"Caf\xe9?\n", "--seed", seed) for seed in "112")
     assert first.out == again.out != other.out and "cut at its length limit" in first.err
+
+
+def test_a_run_of_the_released_format_answers(say, tmp_path):
+    stored = shutil.copytree(STORED, tmp_path / "stored")
+    for file in stored.rglob("*.json"):
+        file.write_text(file.read_text().replace("@BASE@", str(stored / "base")))
+    out = say(Run(stored / "finished"), "Hi\n", "--beside", "--seed", "0").out
+    assert re.fullmatch(r"before: .+\nafter: .+\n", out, re.DOTALL)
+
+
+@pytest.mark.parametrize("hw", ["cpu", pytest.param("auto", marks=pytest.mark.gpu)])
+def test_a_quantized_run_answers_on_its_own_device(hw, lab, say):
+    if hw == "auto" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA card")
+    run = lab.train("sft", "method=qlora", f"hw={hw}", "train.max_steps=1", "eval.enabled=false")
+    assert Policy.trained(run).model.device.type == ("cpu" if hw == "cpu" else "cuda")
+    assert say(run, "Hi\n", "--seed", "0").out.strip()
 
 
 def test_text_streams_in_whole_characters(run):
