@@ -59,15 +59,20 @@ def open_prepared(folder: Path) -> Prepared:
     return Prepared(folder, train, held, summary["digest"], summary)
 
 
-def prepare(recipe: Recipe, chat: Chat) -> Prepared:
-    """The recipe's data as token ids, from the cache if nothing that decides them has changed."""
+def prepare(recipe: Recipe, chat: Chat, evaluating: bool = False) -> Prepared:
+    """The recipe's data as token ids, from the cache if nothing that decides them has changed.
+
+    `evaluating` holds out each source's own held-out rows, or else all its rows, and needs none to train on.
+    """
     check_data(recipe.data)
     limit = recipe.train.max_prompt_length
     if recipe.train.max_length < 2 or (limit is not None and limit < 1):
         raise UserError("train.max_length must be at least 2, and train.max_prompt_length at least 1.")
     sources = [(source, *resolve(source, recipe.commits)) for source in recipe.data.mix or [recipe.data]]
+    if evaluating:
+        sources = [(source, own or part, None) for source, part, own in sources]
     parts = [part for _, *both in sources for part in both if part]
-    folder = cache_dir("data") / _cache_key(recipe, chat, parts)
+    folder = cache_dir("data") / (_cache_key(recipe, chat, parts) + "-eval" * evaluating)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
@@ -77,7 +82,7 @@ def prepare(recipe: Recipe, chat: Chat) -> Prepared:
                     shutil.rmtree(stale, ignore_errors=True)
                 draft.mkdir()
                 try:
-                    _Builder(recipe, chat).build(sources, draft)
+                    _Builder(recipe, chat).build(sources, draft, evaluating)
                     draft.rename(folder)
                 finally:
                     shutil.rmtree(draft, ignore_errors=True)
@@ -120,7 +125,7 @@ class _Builder:
         self._catalog = Catalog(recipe, self._ledger)
         self._parts: list[dict[str, Any]] = []
 
-    def build(self, sources: list[tuple[Source, Part, Part | None]], folder: Path) -> None:
+    def build(self, sources: list[tuple[Source, Part, Part | None]], folder: Path, evaluating: bool) -> None:
         recipe, catalog, ledger = self._recipe, self._catalog, self._ledger
         columns, everything = store.schema(recipe.stage), folder / "all.arrow"
         prompts = folder / "all.jsonl"
@@ -134,11 +139,13 @@ class _Builder:
             bar = tqdm(rows, "Preparing data", unit=" rows", delay=2, leave=False, disable=None)
             store.write(everything, columns, bar)
 
-        held = catalog.held_out({index for index, (_, _, own) in enumerate(sources) if own})
+        with_own_eval = {index for index, (_, _, own) in enumerate(sources) if own}
+        held = catalog.marked_or_all() if evaluating else catalog.held_out(with_own_eval)
         copies = catalog.copies(held, [source.weight for source, _, _ in sources])
         splits = {"train": copies * ~held, "eval": copies * held}
-        if not splits["train"].any():
-            raise UserError(self._nothing_left())
+        wanted = splits["eval" if evaluating else "train"]
+        if not wanted.any():
+            raise UserError(self._nothing_left(evaluating))
         summary: dict[str, Any] = {"stage": recipe.stage, "max_length": recipe.train.max_length}
         files = [folder / f"{split}.arrow" for split in splits]
         for file, (split, chosen) in zip(files, splits.items(), strict=True):
@@ -151,10 +158,10 @@ class _Builder:
         everything.unlink()
         prompts.unlink()
 
-        summary |= statistics.describe(catalog, copies > 0, splits["train"])
+        summary |= statistics.describe(catalog, copies > 0, wanted)
         if recipe.stage == "kto":
             summary |= statistics.class_weights(summary["desirable"], summary["undesirable"], recipe.loss)
-            if not summary["desirable"] or not summary["undesirable"]:
+            if not evaluating and not (summary["desirable"] and summary["undesirable"]):
                 ledger.note("Every training row has the same label, so nothing shows the model the other kind")
         summary |= ledger.close(catalog.rows[index] for index in np.flatnonzero(copies))
         worst = next(iter(summary["dropped"]), "")
@@ -204,12 +211,13 @@ class _Builder:
                 entry["unused_columns"] = list(dict.fromkeys(entry["unused_columns"] + reader.layout.unused))
         entry["read"] = ledger.read - start
 
-    def _nothing_left(self) -> str:
+    def _nothing_left(self, evaluating: bool) -> str:
         counts = self._ledger.close(self._catalog.rows)
         names = ", ".join(part["name"] for part in self._parts if part["split"] == "train")
         if not counts["dropped"]:
-            return f"{names} has no rows to train on."
+            return f"{names} has no rows to {'evaluate' if evaluating else 'train'} on."
         worst = next(iter(counts["dropped"]))
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts["dropped"].items())
         first = f" The first: {counts['first_dropped'][worst]}." if worst in counts["first_dropped"] else ""
-        return f"No training row is left of {names}. Dropped: {reasons}.{first} {_CURES.get(worst, '')}".strip()
+        rows = "row" if evaluating else "training row"
+        return f"No {rows} is left of {names}. Dropped: {reasons}.{first} {_CURES.get(worst, '')}".strip()

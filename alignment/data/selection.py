@@ -108,6 +108,11 @@ class Catalog:
             held |= np.isin(topics, np.array(chosen, dtype=np.uint64))
         return held
 
+    def marked_or_all(self) -> np.ndarray:
+        """The examples that a `split` column holds out, and all of a source that has no such rows."""
+        sources, marked = np.array(self.sources), np.array(self.marked, dtype=bool)
+        return marked | ~np.isin(sources, sources[marked])
+
     def copies(self, held: np.ndarray, weights: list[float]) -> np.ndarray:
         """How often each example is written. A weight's fraction picks a seeded share of the source's rows."""
         copies = np.ones(len(held), dtype=np.int64)

@@ -112,11 +112,11 @@ def texts(read):
 def prepared(as_file, new_tokenizer):
     """Prepared data and its chat. Nothing is held out unless asked."""
 
-    def run(rows, stage="dpo", template="chatml", tokenizer=None, train=None, **keys):
+    def run(rows, stage="dpo", template="chatml", tokenizer=None, train=None, evaluating=False, **keys):
         data = Data(path=as_file(rows), **{"eval_fraction": 0, **keys})
         recipe = Recipe(stage=stage, model=Model(template=template), data=data, train=Train(**train or {}))
         chat = make_chat(recipe, new_tokenizer() if tokenizer is None else tokenizer)
-        result = prepare(recipe, chat)
+        result = prepare(recipe, chat, evaluating)
         assert result.summary["read"] == result.summary["kept"] + sum(result.summary["dropped"].values())
         return result, chat
 

@@ -135,3 +135,17 @@ def test_held_prompts_of_plain_text_of_many_rows_and_of_an_older_folder(prepared
     assert [prompt["prompt_ids"] for prompt in data.held_prompts()] == list(data.eval["prompt_ids"])[:3]
     shutil.copytree(data.folder, tmp_path / "older", ignore=shutil.ignore_patterns("held_prompts*"))
     assert open_prepared(tmp_path / "older").held_prompts() is None
+
+
+@pytest.mark.parametrize("stage", ["sft", "kto", "rloo"])
+def test_evaluating_takes_a_sources_own_held_out_rows_or_else_all(prepared, tmp_path, stage):
+    rows = [{"prompt": f"Q{n}", "completion": "Yes", "label": True} for n in range(4)]
+    for name, own in (("train", rows[:3]), ("test", rows[3:])):
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, own)))
+    marked = [row | {"split": "test" if n == 1 else "train"} for n, row in enumerate(rows)]
+    assert len(prepared(tmp_path / "train.jsonl", stage)[0].eval) == 0
+    for source, expected in ((tmp_path / "train.jsonl", "Q0 Q1 Q2"), (tmp_path, "Q3"), (marked, "Q1")):
+        data, _ = prepared(source, stage, evaluating=True, train={"packing": stage == "sft"})
+        assert " ".join(prompt["turns"][0]["content"] for prompt in data.held_prompts()) == expected
+    with pytest.raises(UserError, match="No row is left"):
+        prepared([rows[0] | {"prompt": " "}], stage, evaluating=True)

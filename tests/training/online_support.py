@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from alignment.inputs import stored_inputs
 from alignment.models.tiny import tiny_model, tiny_tokenizer
 from alignment.recipe.rewards import STAND_IN, stand_in
-from alignment.training.stages.online import Online
+from alignment.training.online_trainer import OnlineTrainer
 from tests.support import Lab
 from tests.training.test_against_trl import CHANGES
 
@@ -55,13 +55,13 @@ def online_lab(lab, family="llama"):
 @contextlib.contextmanager
 def recorded_samples():
     """Yields a list that receives each step's groups of samples, in the step's order."""
-    steps, judge = [], Online.judge
+    steps, judge = [], OnlineTrainer.judge
 
     def recording(self, step, groups):
         steps.append([groups[place] for place in sorted(groups)])
         return judge(self, step, groups)
 
-    with mock.patch.object(Online, "judge", recording):
+    with mock.patch.object(OnlineTrainer, "judge", recording):
         yield steps
 
 

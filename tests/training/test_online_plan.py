@@ -2,18 +2,26 @@
 
 import importlib.util
 import json
+import random
 import re
 from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import TrainerCallback
 
 from alignment.errors import UserError
 from alignment.models.sampling import Sampling, Wish, sample_sharing
 from alignment.planning.online import sampling_bytes
+from alignment.planning.plan import Plan
 from alignment.planning.planner import choose
 from alignment.recipe.compose import Request
 from alignment.recipe.identity import experiment_id
+from alignment.recipe.typed import to_yaml
+from alignment.training.rewarding import require_reward
+from alignment.worker import work
+from scripts.memory_check.live_tensors import LiveTensors
+from tests.support import WORDS
 from tests.training.online_support import ONLINE, online_lab, stopping_model
 
 GIB = 2**30
@@ -48,7 +56,8 @@ def test_sampling_can_be_the_peak_and_a_shared_prompt_is_counted_once():
     shared, plain = (
         planned("hw.micro_batch=1", "train.global_batch=1", f"hw.share_prefixes={flag}") for flag in ("true", "false")
     )
-    assert 7 / 16 < shared.memory_gib["activations"] / plain.memory_gib["activations"] * 1.3 < 1
+    # Four samples of 256 tokens after a prompt of 768 compute 7/16 of the tokens, and keep some keys twice.
+    assert 7 / 16 < shared.memory_gib["activations"] / plain.memory_gib["activations"] < 0.7
 
 
 def test_the_cache_is_as_large_as_planned(lab):
@@ -93,8 +102,6 @@ def test_vllm_takes_its_share_of_the_card_and_is_a_deviation_of_the_same_experim
 
 @pytest.mark.skipif(bool(importlib.util.find_spec("vllm")), reason="vLLM is installed")
 def test_training_without_vllm_names_the_package():
-    from alignment.training.rewarding import require_reward
-
     with pytest.raises(UserError, match=re.escape("pip install 'trl[vllm]'")):
         require_reward(Request("grpo", ["model=zephyr", "online.reward=a.py:f", "online.vllm=true"]).compose())
 
@@ -131,9 +138,6 @@ class Engine:
 def test_trls_vllm_path_gets_each_steps_weights(lab, monkeypatch, stage):
     from trl.generation import vllm_generation
 
-    from alignment.recipe.typed import to_yaml
-    from alignment.worker import work
-
     monkeypatch.setattr(vllm_generation, "is_vllm_available", lambda **versions: not versions)
     monkeypatch.setattr(vllm_generation, "LLM", Engine, raising=False)
     monkeypatch.setattr(vllm_generation, "SamplingParams", SimpleNamespace, raising=False)
@@ -160,3 +164,42 @@ def test_on_a_card(lab, stage, sampler):
     lines = online_lab(lab).train(stage, "hw=auto", "hw.devices=1", sampler, *model).metrics()
     assert abs(lines[0]["kl"]) < 1e-3 and all(line["grad_norm"] > 0 for line in lines)
     assert lines[-1].get("sampling/sampling_logp_difference/mean", 0) < 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "moment"),
+    [
+        ("rloo method=full hw.micro_batch=2 train.global_batch=4", "backward"),
+        ("grpo method=lora hw.micro_batch=2 train.global_batch=2", "backward"),
+        ("grpo method=lora hw.micro_batch=2 train.global_batch=2 hw.checkpointing=true", "backward"),
+        ("rloo method=lora hw.micro_batch=1 train.global_batch=11 hw.checkpointing=true", "sampling"),
+    ],
+)
+def test_the_estimate_is_near_the_tensors_of_a_real_step(lab, tiny, case, moment):
+    live = LiveTensors()
+
+    class Watch(TrainerCallback):
+        def on_train_begin(self, args, state, control, model, **kwargs):
+            live.watch(model.parameters())
+            live.peak = live.now
+
+        def on_train_end(self, *args, **kwargs):
+            self.peak = live.peak / GIB
+
+    # Prompts as long as allowed that share nothing, and a model that hardly ever stops.
+    words = random.Random(0)
+    lab = online_lab(lab)
+    lab.data, lab.model = (
+        lab.folder / "long.txt",
+        tiny(hidden_size=256, head_dim=64, num_hidden_layers=8, intermediate_size=768),
+    )
+    lab.data.write_text("\n".join(" ".join(words.choices(WORDS, k=300)) for _ in range(11)))
+    lengths = ("train.max_length=256", "online.max_new_tokens=24", "online.samples_per_prompt=4", "train.max_steps=2")
+    run = lab.opened(*case.split(), *lengths, "model.template=raw")
+    with live:
+        work(run, (watch := Watch(),))
+    plan = Plan.of(run)
+    print(f"\n{case}: {plan.peak_moment}, planned {plan.peak_gib:.3f} GiB, held {watch.peak:.3f}")
+    assert plan.peak_moment.startswith(moment)
+    assert 0.95 < plan.peak_gib / watch.peak < 1.2

@@ -17,8 +17,8 @@ slow = pytest.mark.slow
     [
         "rloo llama",
         "rloo gemma2 online.temperature=0.7 trl.normalize_advantages=true trl.reward_clip_range=[0.4,0.7]",
-        "rloo opt method=full online.max_new_tokens=16 trl.mask_truncated_completions=true",
-        "grpo llama method=full online.max_new_tokens=16 trl.mask_truncated_completions=true",
+        "rloo opt method=full train.lr=3e-4 trl.mask_truncated_completions=true",
+        "grpo llama method=full train.lr=1e-3 trl.mask_truncated_completions=true",
         "grpo mistral loss.type=grpo trl.scale_rewards=batch online.temperature=1.3",
         "grpo qwen3 loss.type=dr_grpo trl.scale_rewards=none loss.beta=0",
         "grpo llama loss.type=bnpo hw.share_prefixes=false online.temperature=0.7",

@@ -1,0 +1,229 @@
+"""What RLOO and GRPO share: sample from the policy, reward the samples, and train once on them.
+
+A row is a prompt, and its samples stay together in one pass, where they share its computation. Each sample is seeded
+by its step and its place in the step, and advantages are taken over the whole step, so neither knows the hardware.
+"""
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from alignment.data.tokenizer import Chat
+from alignment.errors import RunFailed, UserError
+from alignment.judging.prompts import Prompt
+from alignment.judging.scorers import load_scorer
+from alignment.models.sampling import Wish
+from alignment.models.speed import unwrap_adapter
+from alignment.planning.plan import Plan
+from alignment.recipe.schema import Recipe
+from alignment.training import advantages, ranks, rollouts, trl_private
+from alignment.training.rewarding import reward_name
+from alignment.training.rollouts import Sample
+from alignment.training.starting_policy import StartingPolicy
+from alignment.training.trainer import Row, StepTrainer
+
+# A sparse reward may rightly tie for a while. One that has tied for this many steps and prompts is taken to be stuck.
+TIED_STEPS, TIED_PROMPTS = 10, 256
+
+
+class OnlineTrainer(StepTrainer):
+    filler = {"prompt_ids": [0]}
+    loss_unit = "samples"
+    metric_units = dict.fromkeys(("entropy", "kl"), "scored_tokens")
+
+    def __init__(self, recipe: Recipe, plan: Plan, *args: Any, chat: Chat, **trl_arguments: Any) -> None:
+        online, config = recipe.online, trl_arguments["args"]
+        assert online.reward is not None, "a recipe without one is refused before it gets here"
+        if online.vllm and chat.new_ids:
+            raise UserError(
+                "vLLM builds its model from the starting folder, which lacks this template's new tokens. Train them "
+                "with sft and start from that run's `alignment export`, or set online.vllm=false."
+            )
+        # transformers would choose its kernels anew, over our fused layers, at each switch to or from sampling.
+        trl_arguments["model"].use_kernels = False
+        self.chat, self.samples, self.sample_metrics = chat, list[Sample](), dict[str, float]()
+        self.scorer = load_scorer(online.reward, online.reward_label, plan.device, plan.precision, "online.reward")
+        # TRL reads these two when it starts vLLM: the tokens to stop at, and the groups that it may be given at once.
+        config.generation_kwargs = {"stop_token_ids": chat.stop_ids} if online.vllm else None
+        config.steps_per_generation = plan.micro_batch * plan.accumulation
+        super().__init__(recipe, plan, *args, reward_funcs=self.scorer.score, **trl_arguments)
+        self.current_gradient_accumulation_steps = plan.accumulation
+        self.starting_policy = StartingPolicy()
+        if recipe.loss.beta:
+            self.add_callback(self.starting_policy)
+
+    @classmethod
+    def config_fields(cls, recipe: Recipe, summary: dict[str, Any], flatten: bool) -> dict[str, Any]:
+        online = recipe.online
+        return {
+            "beta": recipe.loss.beta,
+            "num_generations": online.samples_per_prompt,
+            # TRL wants whole groups. Passes are sized by the plan, not by this field.
+            "per_device_train_batch_size": online.samples_per_prompt,
+            "max_completion_length": online.max_new_tokens,
+            "temperature": online.temperature,
+            "top_p": online.top_p,
+            "top_k": online.top_k,
+            "disable_dropout": False,
+            "use_vllm": online.vllm,
+            "vllm_mode": "server" if online.vllm_url else "colocate",
+            "vllm_server_base_url": online.vllm_url,
+            "vllm_gpu_memory_utilization": online.vllm_memory,
+            "vllm_max_model_length": recipe.train.max_length,
+        }
+
+    # What each of the two stages defines.
+
+    def compare(self, passes: list[list[Sample]]) -> None:
+        """Give this rank's samples what the stage needs of the reference."""
+        with self.starting_policy.in_place():
+            for samples in passes:
+                for sample, values in zip(samples, self.log_probs(samples), strict=True):
+                    sample.reference = values
+
+    def advantages(self, rewards: np.ndarray, kl: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def loss_inputs(self, samples: list[Sample], log_probs: Tensor) -> dict[str, Any]:
+        raise NotImplementedError
+
+    # A step's samples.
+
+    def counts(self, row: Row) -> dict[str, int]:
+        return {"tokens": len(row["prompt_ids"])}
+
+    def step_batches(self, step: int) -> list[dict[str, Any]]:
+        # The loader may run ahead of the weights, so it only keeps time.
+        return [{"step": step}] * self.plan.accumulation
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        step = super().get_batch_samples(epoch_iterator, num_batches, device)[0][0]["step"]
+        rows = [row | {"place": place} for place, row in enumerate(self.step_rows(step))]
+        hand, size = self.dealt(rows)[ranks.rank()], self.recipe.online.samples_per_prompt
+        own = [row for rows_of_pass in hand for row in rows_of_pass]
+        self.model.eval()
+        samples = self.samples = self.sample(step, own)
+        self.reward(own, samples)
+        groups = {row["place"]: samples[index * size : (index + 1) * size] for index, row in enumerate(own)}
+        passes = [[sample for row in rows_of_pass for sample in groups[row["place"]]] for rows_of_pass in hand]
+        if self.recipe.loss.beta:
+            self.compare([each for each in passes if each])
+        total = self.judge(step, groups)
+        return [self.pass_of(each, total) if each else self.trial_batch([self.filler]) for each in passes], None
+
+    def sample(self, step: int, rows: list[Row]) -> list[Sample]:
+        recipe, size = self.recipe, self.recipe.online.samples_per_prompt
+        wishes = [
+            Wish(prompt, (recipe.train.seed, step, row["place"], number), rollouts.sample_limit(recipe, prompt))
+            for row, prompt in ((row, tuple(row["prompt_ids"])) for row in rows)
+            for number in range(size)
+        ]
+        if recipe.online.vllm:
+            samples = rollouts.sample_with_vllm(trl_private.vllm_engine(self), wishes, size, self.chat.stop_ids)
+        else:
+            model = unwrap_adapter(self.accelerator.unwrap_model(self.model, keep_torch_compile=False))
+            with self.accelerator.autocast():
+                samples = rollouts.sample_here(model, wishes, recipe, self.plan, self.chat.stop_ids, self.fast)
+        for sample in samples:
+            sample.trained = sample.stopped or not self.args.mask_truncated_completions
+        return samples
+
+    def reward(self, rows: list[Row], samples: list[Sample]) -> None:
+        prompts = [
+            Prompt(tuple(row["prompt_ids"]), json.loads(row["turns"]), json.loads(row["columns"]), self.chat.raw)
+            for row in rows
+            for _ in range(self.recipe.online.samples_per_prompt)
+        ]
+        scores = self.scorer.score(prompts, [rollouts.text_of(sample, self.chat) for sample in samples]) if rows else []
+        for sample, score in zip(samples, scores, strict=True):
+            sample.reward = score
+
+    def judge(self, step: int, groups: dict[int, list[Sample]]) -> int:
+        """Give this rank's samples their advantages. Returns what the whole step's loss is a mean over."""
+        own = {place: [(s.reward, s.kl, len(s.ids), s.stopped, s.trained) for s in groups[place]] for place in groups}
+        figures = {place: group for each in ranks.gather(own) for place, group in each.items()}
+        rewards, kl, lengths, stopped, trained = np.moveaxis(np.array([figures[p] for p in sorted(figures)]), -1, 0)
+        self.check_for_signal(step, rewards, trained)
+        name = reward_name(str(self.recipe.online.reward))
+        self.sample_metrics = advantages.sample_metrics(name, rewards, lengths, stopped.astype(bool))
+        values = self.advantages(rewards, kl)
+        for place, group in groups.items():
+            for sample, value in zip(group, values[place].tolist(), strict=True):
+                sample.advantage = value
+        return rewards.size if self.loss_unit == "samples" else max(1, int((lengths * trained).sum()))
+
+    def check_for_signal(self, step: int, rewards: np.ndarray, trained: np.ndarray) -> None:
+        varied = ~advantages.tied(rewards)
+        self.carried["had_signal"] = self.carried.get("had_signal") or bool(trained[varied].any())
+        patience = min(self.schedule.steps, max(TIED_STEPS, math.ceil(TIED_PROMPTS / self.schedule.batch)))
+        if self.carried["had_signal"] or step + 1 < patience:
+            return
+        cause, cure = (
+            f"online.reward gave all samples of each prompt the same reward (last {rewards[0, 0]:g})",
+            "Check the reward on a few replies, give partial credit, or raise online.max_new_tokens, "
+            "online.temperature or online.samples_per_prompt.",
+        )
+        if varied.any():
+            cause = "no sample with a reward of its own has ended, and trl.mask_truncated_completions leaves them out"
+            cure = "Raise online.max_new_tokens, or remove that setting."
+        if not self.recipe.smoke:
+            raise RunFailed(f"Nothing is learned: in {step + 1} step(s), {cause}. {cure}")
+        ranks.say(f"In this rehearsal, {cause}. That may be only because its model is random.")
+
+    # Passes.
+
+    def scores(self, model: nn.Module, samples: list[Sample], **options: Any) -> Any:
+        if self.fast:  # TRL's head was given the temperature when it was installed.
+            options |= {"temperature": self.recipe.online.temperature, "statistics": torch.is_grad_enabled()}
+        with self.accelerator.autocast():
+            return rollouts.token_scores(model, samples, self.args.device, **options)
+
+    @torch.no_grad()
+    def log_probs(self, samples: list[Sample]) -> list[list[float]]:
+        rows = self.scores(self.model, samples).log_probs.tolist()
+        return [row[: len(sample.ids)] for row, sample in zip(rows, samples, strict=True)]
+
+    def pass_of(self, samples: list[Sample], step_total: int) -> dict[str, Any]:
+        counts = {
+            "rows": len(samples) / self.recipe.online.samples_per_prompt,
+            "samples": len(samples),
+            "tokens": sum(len(sample.prompt) + len(sample.ids) for sample in samples),
+            # Every sample may be masked, and a mean over the step still needs something to divide by.
+            "scored_tokens": sum(len(sample.ids) for sample in samples if sample.trained) or 1e-9,
+        }
+        weight = counts[self.loss_unit] / step_total * ranks.world_size()
+        return {"samples": samples, "counts": counts, "weight": weight}
+
+    def trial_batch(self, rows: list[Row]) -> dict[str, Any]:
+        """Samples as long as allowed, which share nothing but their prompt."""
+        samples = []
+        for row in rows:
+            length = 1 if row is self.filler else rollouts.sample_limit(self.recipe, row["prompt_ids"])
+            for number in range(self.recipe.online.samples_per_prompt):
+                zeros = [0.0] * length
+                samples.append(Sample(row["prompt_ids"], [number] * length, reference=zeros, sampler=zeros))
+        return {"samples": samples, "counts": {}, "weight": 0.0}
+
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
+        samples, device = inputs["samples"], self.args.device
+        output = self.scores(model, samples, **trl_private.router_options(self))
+        ids = rollouts.padded([sample.ids for sample in samples], device)
+        batch = {
+            "prompt_ids": ids[:, :0],
+            "prompt_mask": ids[:, :0],
+            "completion_ids": ids,
+            "completion_mask": rollouts.padded([[int(s.trained)] * len(s.ids) for s in samples], device),
+            "advantages": torch.tensor([sample.advantage for sample in samples], device=device),
+            "counts": inputs["counts"],
+            "weight": inputs["weight"],
+        }
+        # The forward pass is done, so TRL gets a model that only hands over its result.
+        return super().compute_loss(lambda **_: output, batch | self.loss_inputs(samples, output.log_probs.detach()))
+
+    def step_metrics(self) -> dict[str, float]:
+        return super().step_metrics() | self.sample_metrics
