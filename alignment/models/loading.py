@@ -76,6 +76,8 @@ def load_start(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, training:
         options["device_map"] = _split_over_cards(auto_class, config, recipe, plan)
     elif two_dtypes and options:
         options["device_map"] = "cpu"
+    if plain_because is None or plan.sharding == "device_map":
+        options["use_kernels"] = False  # Choosing them replaces the forward passes of our layers and of a map's hooks.
     if quantization:
         options["quantization_config"] = _bitsandbytes(quantization, DTYPES[plan.precision], plan)
     with _explained(origin.base):

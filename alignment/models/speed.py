@@ -13,6 +13,8 @@ def unwrap_adapter(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
 
 def accelerate_model(model: PreTrainedModel | PeftModel, attention: str = "sdpa", fuse: bool = True) -> None:
     """The architecture must have no `shared_prefix.obstacle`."""
+    # transformers would otherwise choose kernels anew at every switch between train() and eval(), over our layers.
+    unwrap_adapter(model).use_kernels = False
     share_prefixes(unwrap_adapter(model), flash=attention == "flash_attention_2")
     if fuse:
         fuse_layers(model)

@@ -10,7 +10,7 @@ from alignment.planning.step import ALIASES, Step, layer_linears
 from alignment.recipe.schema import Recipe
 
 # Only the tokenizer could say whether the model knows these formats' markers. They are taken to be new.
-_TEMPLATES_WITH_MARKERS = ("chatml", "llama3", "gemma")
+_TEMPLATES_WITH_MARKERS = ("chatml", "chatml_bos", "llama3", "gemma")
 _SOFT_CAPPED = ("gemma2",)
 
 

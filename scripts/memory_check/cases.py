@@ -65,12 +65,22 @@ TRACED = (
     Case("reward", "llama2_70b", "full", 4, 1024, checkpointing=True),
     Case("dpo", "tulu3_70b", "full", 1, 2048, checkpointing=False),
     Case("kto", "llama2_70b", "lora", 16, 2048, checkpointing=True),
+    Case("dpo", "zephyr", "freeze", 4, 1024, checkpointing=False, extra=("freeze.layers=4",)),
+    Case("sft", "llama3_2_3b", "freeze", 2, 2048, False, extra=("freeze.modules=[q_proj]", "model.template=llama3")),
+    Case("reward", "llama2_7b", "freeze", 8, 1024, checkpointing=True, extra=("freeze.layers=8",)),
+    Case("dpo", "zephyr", "galore", 2, 1024, checkpointing=True),
+    Case("sft", "llama2_7b", "galore", 16, 256, True, extra=("galore.layerwise=true", "train.global_batch=16")),
+    Case("sft", "llama2_7b", "mezo", 16, 2048, checkpointing=False),
+    Case("dpo", "zephyr", "mezo", 8, 1024, checkpointing=False, extra=("mezo.lora=true",)),
 )
 MEASURED = (
     Case("sft", "smollm2_135m", "full", 4, 512, checkpointing=False, precision="fp32"),
     Case("reward", "smollm2_135m", "full", 2, 512, checkpointing=True, precision="fp32"),
     Case("dpo", "smollm2_135m", "lora", 2, 512, checkpointing=False, precision="fp32"),
     Case("kto", "smollm2_135m", "qlora", 4, 512, checkpointing=False, precision="fp32"),
+    Case("dpo", "smollm2_135m", "freeze", 2, 512, checkpointing=False, precision="fp32"),
+    Case("sft", "smollm2_135m", "galore", 2, 512, checkpointing=True, precision="fp32"),
+    Case("sft", "smollm2_360m", "mezo", 4, 512, checkpointing=False, precision="fp32"),
 )
 # Few tokens on a wider model, so that the state which a strategy splits is most of the memory.
 SHARDED = tuple(

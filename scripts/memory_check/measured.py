@@ -36,7 +36,7 @@ class Bench:
         write_tiny(folder / "tiny", "llama")
 
     def compare(self, case: Case) -> dict[str, Any]:
-        if not self._runs and not case.extra:
+        if not self._runs and not case.recipe().hw.devices:
             # What the libraries import and allocate on first use is no part of a step.
             self._run(dataclasses.replace(case, length=32), self.folder / "tiny")
         output = self._run(case, self._model(case))

@@ -23,7 +23,7 @@ def _status(name: str) -> int:
     return int(re.findall(rf"{name}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
 
 
-class _Meter(TrainerCallback):
+class Meter(TrainerCallback):
     def __init__(self, run: Run) -> None:
         self.run, self.before = run, 0
 
@@ -48,7 +48,7 @@ class _Meter(TrainerCallback):
 
 
 def work(run: Run) -> None:
-    meter = _Meter(run)
+    meter = Meter(run)
     with mock.patch.object(worker, "tune_process", meter.tune_process):
         _work(run, (meter,))
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -10,10 +11,11 @@ import bitsandbytes
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake, unset_fake_temporarily
+from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from alignment.models import head, shared_prefix
+from alignment.models import head, shared_prefix, subset
 from alignment.models.adapters import lora_targets
 from alignment.models.speed import accelerate_model, unwrap_adapter
 from alignment.planning import hardware
@@ -23,6 +25,10 @@ from alignment.planning.settings import Strategy
 from alignment.planning.step import Step
 from alignment.planning.workload import Choice, build_step
 from alignment.recipe.schema import Recipe
+from alignment.training.methods.galore import Galore
+from alignment.training.methods.mezo import AlongNoise
+from alignment.training.methods.noise import Noise
+from alignment.training.methods.perturbation import Perturber
 from scripts.memory_check.cases import Case, transformers_config
 from scripts.memory_check.live_tensors import LiveTensors
 
@@ -49,21 +55,64 @@ def trace(recipe: Recipe, step: Step) -> int:
         accelerate_model(model, attention="sdpa")
         if recipe.stage != "reward":
             head.install_head(unwrap_adapter(model))
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        optimizer = torch.optim.AdamW(trained, fused=True)
-        for parameter in trained:
-            parameter.grad = torch.zeros_like(parameter)
+        forward = torch.autocast("cpu", torch.bfloat16, enabled=step.autocast)(model.forward)
+        take_step = _forward_step if step.perturbation else _backward_step
+        return take_step(recipe, step, model, lambda: _loss(recipe.stage, forward, ids, mask))
+
+
+def _backward_step(recipe: Recipe, step: Step, model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> int:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = _galore(recipe, model) if step.projection else torch.optim.AdamW(trained, fused=True)
+    for parameter in trained:
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    if not step.accumulates:
+        optimizer.zero_grad()
+    with LiveTensors() as live:
+        live.watch([*model.parameters(), *model.buffers(), *(parameter.grad for parameter in trained)])
+        live.watch(tree_leaves(list(optimizer.state.values())))
+        loss().backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
-        if not step.accumulates:
-            optimizer.zero_grad()
-        with LiveTensors() as live:
-            live.watch([*model.parameters(), *model.buffers(), *(parameter.grad for parameter in trained)])
-            live.watch(value for state in optimizer.state.values() for value in state.values())
-            forward = torch.autocast("cpu", torch.bfloat16, enabled=step.autocast)(model.forward)
-            _loss(recipe.stage, forward, ids, mask).backward()
-            torch.nn.utils.clip_grad_norm_(trained, 1.0)
-            optimizer.step()
     return live.peak
+
+
+def _galore(recipe: Recipe, model: torch.nn.Module) -> torch.optim.Optimizer:
+    """Every step renews the projections, since that one needs the most."""
+    recipe = dataclasses.replace(recipe, galore=dataclasses.replace(recipe.galore, update_gap=1))
+    args = SimpleNamespace(learning_rate=1e-5, adam_beta1=0.9, adam_beta2=0.999, adam_epsilon=1e-8)
+    trainer: Any = SimpleNamespace(recipe=recipe, model=model, args=args, state=SimpleNamespace(global_step=1))
+    optimizer = Galore([{"params": list(model.parameters())}], trainer)
+    if recipe.galore.layerwise:
+        optimizer.update_as_gradients_arrive(lambda: True)
+    return optimizer
+
+
+def _forward_step(recipe: Recipe, step: Step, model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> int:
+    """Fake tensors cannot say which elements of a table are kept aside, so the planner's share of them is."""
+    assert step.perturbation is not None
+    share, perturber = step.perturbation.lost, Perturber(model)
+    optimizer = AlongNoise([{"params": list(perturber.numbers), "weight_decay": 0}], 1e-7, perturber.numbers)
+    with (
+        mock.patch.object(torch.Tensor, "nonzero", _with_fake_share(share)),
+        mock.patch.object(torch.Tensor, "any", return_value=True),
+        LiveTensors() as live,
+    ):
+        live.watch([*model.parameters(), *model.buffers()])
+        optimizer.noise = Noise(0, 0, perturber.size)
+        with perturber.perturbed(optimizer.noise, recipe.mezo.eps):
+            loss()
+        optimizer.step()
+    return live.peak
+
+
+def _with_fake_share(share: float) -> Callable[..., Any]:
+    own = torch.Tensor.nonzero
+
+    def nonzero(mask: torch.Tensor, **options: Any) -> Any:
+        return torch.zeros(int(share * len(mask)), 1, dtype=torch.long) if is_fake(mask) else own(mask, **options)
+
+    return nonzero
 
 
 def _build(recipe: Recipe, step: Step) -> torch.nn.Module:
@@ -81,6 +130,11 @@ def _build(recipe: Recipe, step: Step) -> torch.nn.Module:
         model = get_peft_model(model, config)
     if step.checkpointing:
         unwrap_adapter(model).activation_checkpointing_enable()
+    if step.subset:
+        subset.freeze_the_rest(model, recipe)
+        subset.train_token_rows(model, [1, 2] if step.token_rows else [])
+        subset.hold_in_two_dtypes(model, _DTYPES[step.weight], None, wide_norms=False)
+        model.disable_input_require_grads()
     return model.train()
 
 

@@ -204,3 +204,12 @@ def test_onednn_products_equal_the_default_ones():
     finally:
         library._destroy()
     assert sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == 3
+
+
+def test_fused_layers_outlast_a_switch_between_training_and_scoring(tiny):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(tiny())
+    accelerate_model(model)
+    fused = vars(model.model.norm)["forward"]
+    assert model.train().eval().model.norm.forward is fused

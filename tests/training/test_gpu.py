@@ -51,3 +51,33 @@ def test_two_cards_follow_one(lab, sharding, method):
 
 def test_qlora_exports(lab):
     assert export(lab.train("sft", "hw=auto", "hw.devices=1", "method=qlora"), lab.folder / "out")["largest"] < 1e-3
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        "freeze freeze.layers=1 hw.precision=fp16",
+        "freeze freeze.layers=1",
+        "galore galore.rank=8",
+        "galore galore.rank=32 train.optimizer=adamw_8bit galore.layerwise=true galore.svd=randomized",
+        "mezo",
+        "mezo mezo.lora=true",
+    ],
+)
+@pytest.mark.parametrize("stage", STAGES)
+def test_the_lean_methods_follow_the_cpu_on_a_card(lab, stage, method):
+    if "galore" in method and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this card lacks bf16")
+    settings = (*f"method={method}".split(), "train.lr=1e-5", "train.save_steps=1", "data.eval_fraction=0.2")
+    run = lab.train(stage, "hw=auto", "hw.devices=1", *settings)
+    assert losses(run) == pytest.approx(losses(lab.train(stage, *settings, "hw.precision=fp32")), rel=0.05)
+
+
+@pytest.mark.parametrize("sharding", ["ddp", "device_map"])
+def test_mezo_on_two_cards_takes_the_steps_of_the_cpu(lab, sharding):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("it needs two cards")
+    settings = ("method=mezo", "train.lr=1e-4", "hw.precision=fp32")
+    run = lab.train("dpo", "hw=auto", "hw.devices=2", f"hw.sharding={sharding}", *settings)
+    slopes = [[line["projected_gradient"] for line in each.metrics()] for each in (run, lab.train("dpo", *settings))]
+    assert slopes[0] == pytest.approx(slopes[1], abs=0.01)

@@ -67,7 +67,7 @@ class _Projector(GaLoreProjector):
 
     def get_orthogonal_matrix(self, weights: Tensor, rank: int, type: str) -> Tensor:
         # An SVD would raise on a gradient that is not finite, before the guards could say what to do about it.
-        gradient = weights if weights.isfinite().all() else torch.zeros_like(weights)
+        gradient = weights.nan_to_num_(0, 0, 0)
         if self.randomized:
             with torch.random.fork_rng([gradient.device] if gradient.is_cuda else []):
                 torch.manual_seed(hash(self.seed) % 2**63)
@@ -95,9 +95,23 @@ class Galore(torch.optim.Optimizer):
         super().__init__(groups, dict(self.library.defaults))
         self.projected = projected_matrices(trainer.model, self.recipe)
         self.numbers = {parameter: number for number, parameter in enumerate(trainable(trainer.model).values())}
+        self.norms: list[Tensor] = []  # Of the gradients that were dropped as they arrived.
         self._noise: Noise | None = None
         self._bar: Any = None
         self._began = 0.0
+
+    def update_as_gradients_arrive(self, ends_step: Callable[[], bool]) -> None:
+        """The layer-wise form. It is the same update, since the backward pass is then through with the weight."""
+
+        def arrived(group: dict[str, Any], parameter: Tensor) -> None:
+            if ends_step():
+                self.norms.append(torch.linalg.vector_norm(parameter.grad, dtype=torch.float32))
+                self.update(parameter, group)
+            parameter.grad = None
+
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.register_post_accumulate_grad_hook(functools.partial(arrived, group))
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
@@ -172,24 +186,15 @@ class Galore(torch.optim.Optimizer):
 
 class GaloreSteps(StepTrainer):
     def create_optimizer(self, model: Any = None) -> Any:
-        self.optimizer = galore = Galore(self.decay_groups(), self)
-        self._norms: list[Tensor] = []
-
-        def update_at_once(group: dict[str, Any], parameter: Tensor) -> None:
-            assert parameter.grad is not None
-            if self.accelerator.sync_gradients:  # A trial pass is not the end of a step.
-                self._norms.append(torch.linalg.vector_norm(parameter.grad, dtype=torch.float32))
-                galore.update(parameter, group)
-            parameter.grad = None
-
-        for group in galore.param_groups if self.recipe.galore.layerwise else []:
-            for parameter in group["params"]:
-                parameter.register_post_accumulate_grad_hook(functools.partial(update_at_once, group))
-        return galore
+        self.optimizer = self.galore = Galore(self.decay_groups(), self)
+        if self.recipe.galore.layerwise:
+            # A trial pass is not the end of a step.
+            self.galore.update_as_gradients_arrive(lambda: self.accelerator.sync_gradients)
+        return self.galore
 
     def room_for_state(self) -> list[Tensor]:
         return [torch.empty(int(self.plan.memory_gib["optimizer"] * 2**30), dtype=torch.uint8, device=self.args.device)]
 
     def step_metrics(self) -> dict[str, float]:
-        norms, self._norms = self._norms, []
+        norms, self.galore.norms = self.galore.norms, []
         return super().step_metrics() | ({"grad_norm": float(torch.stack(norms).norm())} if norms else {})

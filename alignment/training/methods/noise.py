@@ -42,8 +42,7 @@ class Noise:
             for block, _, offset, _ in self._blocks(number, weight, start, start + len(wide)):
                 own = bits[block.start - start : block.stop - start]
                 own.add_(table[offset : offset + len(own)]).bitwise_and_(-(1 << _DROPPED_BITS[weight.dtype]))
-        if wide.data_ptr() != flat[start:].data_ptr():
-            flat[start : start + len(wide)] = wide
+        flat[start : start + len(wide)] = wide
 
     def _blocks(
         self, number: int, weight: Tensor, start: int = 0, stop: int | None = None
