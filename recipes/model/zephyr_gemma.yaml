@@ -15,7 +15,7 @@ shape:  # Source: Lightning-AI/litgpt @26857050
   tied_embeddings: true
 stages:
   sft:
-    model: {path: google/gemma-7b, template: chatml}
+    model: {path: google/gemma-7b, template: chatml_bos}
     data: deita
     train: {epochs: 3, packing: true}
   dpo:

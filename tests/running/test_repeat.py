@@ -130,3 +130,42 @@ def test_a_run_keeps_its_commits_when_the_hub_moves(model, lab, hub):
     asked = gather_inputs(repeating("data.revision=bbb").compose())
     assert (asked.origin.revision, asked.data.summary["revision"]) == ("aaa", "bbb")
     assert "datasets/team/pairs@main" not in asked.commits
+
+
+def rendered(name, lab, *overrides):
+    """A published recipe's training rows, on a tiny model's tokenizer."""
+    overlay = load_overlay(Groups(), name)
+    inputs = gather_inputs(
+        Request(overlay.stage, [f"published={name}", f"model.path={lab.model}", *overrides]).compose()
+    )
+    return inputs.data.train, inputs.chat.tokenizer.decode
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("zephyr-beta-sft-handbook-2024", "<|system|>\n</s>\n<|user|>\nHi</s>\n<|assistant|>\nHello</s>\n"),
+        ("zephyr-gemma-sft", "<s><|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello<|im_end|>\n"),
+        ("stackllama-sft", "Question: Hi\n\nAnswer: Hello</s>"),
+    ],
+)
+def test_packed_sft_trains_every_token_of_every_row_in_the_published_format(name, text, lab):
+    (file := lab.folder / "twice.jsonl").write_text('{"prompt": "Hi", "completion": "Hello"}\n' * 2)
+    (row,), decode = rendered(name, lab, f"data.path={file}", "data.eval_fraction=0")
+    assert decode(row["input_ids"]) == 2 * text
+    assert row["loss_mask"].count(0) == 1  # Where the second conversation begins.
+
+
+def test_the_columns_of_shp_and_sst2_are_read_as_those_sets_mean_them(lab):
+    shp = {"history": "Why?", "human_ref_A": "First", "human_ref_B": "Second", "labels": 0, "score_A": 9, "score_B": 20}
+    (file := lab.folder / "shp.jsonl").write_text(json.dumps(shp | {"score_ratio": 2.2, "domain": "askscience_train"}))
+    source = Groups().load("data", "shp_hh")["data"]["mix"][0] | {"path": str(file)}
+    (mine := lab.folder / "mine.yaml").write_text(json.dumps({"data": {"mix": [source], "eval_fraction": 0}}))
+    named = ["published=kto-archangel-llama7b", f"model.path={lab.model}"]
+    inputs = gather_inputs(Request("kto", named, recipe_file=str(mine)).compose())
+    labels = {inputs.chat.tokenizer.decode(row["completion_ids"]): row["label"] for row in inputs.data.train}
+    assert labels == {"Second</s>": True, "First</s>": False}
+
+    (file := lab.folder / "sst2.jsonl").write_text('{"text": "dull", "label": 0, "label_text": "negative"}')
+    (row,), decode = rendered("mezo-opt-full", lab, "data=sst2", f"data.path={file}", "data.eval_fraction=0")
+    assert decode(row["input_ids"]) == "Question: dull\n\nAnswer: negative</s>"
