@@ -66,11 +66,8 @@ class MezoSteps(StepTrainer):
         self.perturber = Perturber(self.model)
         self.along_noise = AlongNoise(self.decay_groups(), self.args.learning_rate, self.perturber.numbers)
         self.optimizer = self.along_noise
-        # accelerate gives no DDP wrapper to a model in which nothing trains, and prepares a model only once.
-        self.model.requires_grad_(False)
-        self.accelerator.prepare(self.model)
-        for parameter in self.perturber.numbers:
-            parameter.requires_grad_(True)
+        # accelerate prepares a model only once, and this way gives it autocast and no DDP wrapper.
+        self.accelerator.prepare_model(self.model, evaluation_mode=True)
         return self.optimizer
 
     def try_pass(self, batch: Batch) -> None:
