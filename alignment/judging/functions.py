@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from alignment.data.columns import normal
 from alignment.errors import UserError
 from alignment.judging.prompts import Prompt
 
@@ -80,7 +81,10 @@ class FunctionScorer:
         offered["completions"] = list(replies)
         offered["messages"] = [[dict(turn) for turn in prompt.turns] for prompt in prompts]
         taken = inspect.signature(self.function).parameters.values()
+        spelt = {normal(name): name for name in offered}
         for each in taken:
+            if each.name not in offered and normal(each.name) in spelt:
+                offered[each.name] = offered[spelt[normal(each.name)]]
             required = each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
             if required and each.name not in offered:
                 raise UserError(

@@ -3,6 +3,8 @@
 import textwrap
 from typing import Any
 
+from alignment.results.display import visible
+
 
 def evaluation_text(result: dict[str, Any]) -> str:
     lines = []
@@ -27,8 +29,7 @@ def evaluation_text(result: dict[str, Any]) -> str:
 
 
 def _one_line(text: str) -> str:
-    """A model can write escape codes, which a terminal would obey."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in " ".join(text.split()))
+    return visible(" ".join(text.split()))
 
 
 def _shortened(text: str) -> str:

@@ -87,7 +87,7 @@ def test_the_users_function(tmp_path, source, outcome):
     (tmp_path / "mine.py").write_text(f"f = {source}\n")
 
     def score():
-        return load_scorer(f"{tmp_path}/mine.py:f").score([asked("2+2", columns={"answer": "4"})] * 2, ["4", "5"])
+        return load_scorer(f"{tmp_path}/mine.py:f").score([asked("2+2", columns={"Answer ": "4"})] * 2, ["4", "5"])
 
     if isinstance(outcome, list):
         assert score() == outcome
