@@ -44,8 +44,6 @@ class OnlineTrainer(StepTrainer):
                 "vLLM builds its model from the starting folder, which lacks this template's new tokens. Train them "
                 "with sft and start from that run's `alignment export`, or set online.vllm=false."
             )
-        # transformers would choose its kernels anew, over our fused layers, at each switch to or from sampling.
-        trl_arguments["model"].use_kernels = False
         self.chat, self.samples, self.sample_metrics = chat, list[Sample](), dict[str, float]()
         self.scorer = load_scorer(online.reward, online.reward_label, plan.device, plan.precision, "online.reward")
         # TRL reads these two when it starts vLLM: the tokens to stop at, and the groups that it may be given at once.

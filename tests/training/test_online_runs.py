@@ -140,6 +140,15 @@ def test_a_sparse_reward_trips_no_guard_across_a_resume(online):
     assert [line["loss"] for line in lines[:4]] == [0] * 4
 
 
+@pytest.mark.parametrize("stage", ONLINE)
+def test_the_worst_case_pass_has_full_samples_and_no_gradient(online, stage):
+    trainer = online.built(stage, "method=full").trainer
+    batch = trainer.trial_batch(trainer.step_rows(0))
+    assert [len(sample.ids) for sample in batch["samples"]] == [8] * 12
+    trainer.training_step(trainer.model, batch)
+    assert not any(parameter.grad.any() for parameter in trainer.model.parameters())
+
+
 def test_training_needs_a_reward_that_is_there(online):
     for reward, message in (("null", "needs a reward"), ("absent.py:f", "no file"), (online.model, "gives no score")):
         with pytest.raises(UserError, match=message):

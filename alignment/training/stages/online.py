@@ -25,7 +25,8 @@ class Rloo(OnlineTrainer, trl_private.GivenSamples, RLOOTrainer):
         They take a pass of their own only where that one is noisy, or where advantages look across the step.
         """
         recipe = self.recipe
-        noisy = recipe.train.dropout or (recipe.uses_adapter and recipe.lora.dropout) or self.args.neftune_noise_alpha
+        dropout = recipe.train.dropout or (recipe.uses_adapter and recipe.lora.dropout)
+        noisy = dropout or self.args.neftune_noise_alpha or recipe.method == "int8"
         return bool(recipe.loss.beta) and not noisy and not self.args.normalize_advantages
 
     def compare(self, passes: list[list[Sample]]) -> None:
