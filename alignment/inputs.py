@@ -86,8 +86,8 @@ def _data_commits(recipe: Recipe, data: Prepared) -> dict[str, str]:
         commits[commit_key(str(source.path), source.revision, data=True)] = part["revision"]
         if source.eval_path not in (None, source.path):
             starts = (f"{source.eval_path} [", f"{source.eval_path}/")
-            held = (each for each in parts if each["split"] == "eval" and each["name"].startswith(starts))
-            commits[commit_key(str(source.eval_path), None, data=True)] = next(held, {}).get("revision")
+            held = (each["revision"] for each in parts if each["split"] == "eval" and each["name"].startswith(starts))
+            commits[commit_key(str(source.eval_path), None, data=True)] = next(held, None)
     return {key: commit for key, commit in commits.items() if commit}
 
 
