@@ -142,10 +142,10 @@ def _deviations(recipe: Recipe, machine: Machine, choice: Choice) -> list[str]:
     if (
         (precision := settings.precision(recipe, machine)) != "fp32"
         and not keeps_fp32
-        and start.has_trained_base(recipe)
+        and start.has_trained_base(recipe, precision)
     ):
         deviations.append(
-            f"start: the earlier run's fp32 weights are rounded to {precision} as they load, which loses part of a "
+            f"start: the earlier run's weights are rounded to {precision} as they load, which loses part of a "
             "small update; method=full without ZeRO keeps them"
         )
     across = [name for name in recipe.loss_types if name in _LOSSES_ACROSS_ROWS]

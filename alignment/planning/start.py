@@ -24,7 +24,11 @@ def dequantizes(recipe: Recipe) -> bool:
     return origin is not None and origin.quantization is not None
 
 
-def has_trained_base(recipe: Recipe) -> bool:
-    """Whether an earlier run's small changes lie in the base weights, where half precision would round them."""
+def has_trained_base(recipe: Recipe, precision: str = "fp32") -> bool:
+    """Whether an earlier run's small changes lie in the base weights, where this half precision would round them."""
     origin = _local_origin(recipe)
-    return origin is not None and (not recipe.uses_adapter if origin.adapter else bool(origin.chain))
+    if origin is None or origin.adapter:
+        return origin is not None and not recipe.uses_adapter
+    return bool(origin.chain) and origin.config.get("dtype") != {"bf16": "bfloat16", "fp16": "float16"}.get(
+        precision, ""
+    )

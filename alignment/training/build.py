@@ -94,10 +94,10 @@ def build(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, data: Prepared
         for parameter in trainable(trainer.model).values():
             parameter.data = parameter.data.to(torch.float32)
     trl_private.expose_head_bias(trainer.model)
-    if hidden_tie:
-        trl_private.keep_token_tables_together(trainer.model)
     if fast:
         accelerate_model(trainer.model, plan.attention, fuse=plan.sharding != "zero3")
         if recipe.stage != "reward":
             install_head(unwrap_adapter(trainer.model))
+    if hidden_tie:
+        trl_private.keep_token_tables_together(trainer.model)
     return Built(trainer, start)

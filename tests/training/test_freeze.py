@@ -5,11 +5,15 @@ import math
 import pytest
 import torch
 
+from alignment import jobs
 from alignment.errors import UserError
 from alignment.models.sharded import trainable
+from alignment.recipe.compose import Request
 from alignment.results.export import export
+from alignment.runs import Run
 from tests.support import STAGES, distance, load_plainly, weights_of
 from tests.training.method_support import PLAIN, assert_resumes_to_the_same_bits, changes, launched, starting_weights
+from tests.training.online_support import online_lab
 
 LAST = ("method=freeze", "freeze.layers=1")
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="deepspeed is not installed")
@@ -98,6 +102,34 @@ def test_it_continues_an_adapter_and_is_evaluated(lab):
     assert result["loss"] < result["loss_before"]
 
 
+@pytest.mark.parametrize(
+    "method",
+    [
+        "freeze freeze.layers=8 freeze.modules=[layers.20.mlp]",
+        pytest.param("galore galore.layerwise=true galore.targets=[layers.31]", marks=pytest.mark.slow),
+        pytest.param("mezo hw.devices=2 hw.sharding=device_map", marks=pytest.mark.slow),
+    ],
+)
+def test_settings_for_a_large_model_are_rehearsed_on_a_tiny_one(lab, method):
+    settings = ["model=llama2_7b", "hw=a100_80g", *f"method={method}".split(), "train.global_batch=4", "train.lr=1e-5"]
+    assert (
+        jobs.train(Request("dpo", [*settings, "smoke=true", "eval.enabled=false", f"output_dir={lab.folder}/run"])) == 0
+    )
+    assert len(Run(lab.folder / "run").metrics()) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "method", ["freeze freeze.layers=1", "galore galore.update_gap=2", "galore galore.layerwise=true"]
+)
+@pytest.mark.parametrize("stage", ["rloo", "grpo"])
+def test_an_online_stage_trains_and_resumes_with_these_methods(lab, stage, method):
+    lab = online_lab(lab)
+    assert_resumes_to_the_same_bits(lab, stage, *f"method={method}".split(), "hw.precision=bf16")
+    kl = [line["kl"] for line in Run(lab.folder / "resumed").metrics()]
+    assert kl[0] == 0 and kl[-1] != 0
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["freeze", "galore", "mezo", "mezo mezo.lora=true"])
 @pytest.mark.parametrize("stage", ["sft", "reward"])
@@ -114,6 +146,7 @@ def test_every_method_is_evaluated_and_exports(lab, stage, method):
 def test_every_strategy_takes_the_same_steps(lab, tiny, sharding):
     same = (*LAST, "train.adam_epsilon=1e-4", "train.save_steps=2", "eval.enabled=false")
     cases = [("dpo", *same, *PLAIN), ("reward", *same), ("sft", *same)]
-    cases.append(("sft", *same, f"model.path={tiny(tie_word_embeddings=True)}"))
+    tied = f"model.path={tiny(tie_word_embeddings=True)}"
+    cases += [("sft", *same, tied, f"hw.share_prefixes={shared}") for shared in (True, False)]
     for run, case in zip(launched(lab, ("hw.devices=2", f"hw.sharding={sharding}"), cases), cases, strict=True):
         assert distance(weights_of(run), weights_of(lab.train(*case))) < 1e-5

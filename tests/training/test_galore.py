@@ -6,6 +6,7 @@ import torch
 from galore_torch import GaLoreAdafactor, GaLoreAdamW
 
 from alignment.errors import RunFailed, UserError
+from alignment.planning.planner import choose
 from alignment.training.methods import galore, noise
 from tests.support import STAGES, distance, weights_of
 from tests.training.method_support import PLAIN, assert_resumes_to_the_same_bits, changes, launched, starting_weights
@@ -126,6 +127,8 @@ def test_it_lowers_held_out_loss_and_saves_what_it_trained(lab):
     result = json.loads(run.eval_file.read_text())
     assert result["loss"] < result["loss_before"] - 0.1
     assert json.loads((run.model / "config.json").read_text())["dtype"] == "bfloat16"
+    later = lab.request("dpo", f"model.path={run.folder}", "hw.precision=bf16")
+    assert choose(later.compose)[1].deviations == []
 
 
 def test_a_trial_pass_updates_nothing(lab):

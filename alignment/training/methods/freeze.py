@@ -11,3 +11,9 @@ class FreezeSteps(StepTrainer):
         if not (self.args.activation_checkpointing_kwargs or {}).get("use_reentrant"):
             self.model.disable_input_require_grads()
         return super().create_optimizer(*args, **kwargs)
+
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
+        # The model is wrapped by now. Its tables may have been hidden from FSDP, and TRL's head looks for them.
+        for name in ("get_input_embeddings", "get_output_embeddings"):
+            vars(self.model).pop(name, None)
+        return super().create_scheduler(*args, **kwargs)
