@@ -145,6 +145,8 @@ def test_every_shipped_data_recipe_fits_the_schema():
     files = sorted((shipped("recipes") / "data").glob("*.yaml"))
     assert len(files) >= 15
     for file in files:
-        data = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Data), OmegaConf.load(file)))
+        values = OmegaConf.load(file)
+        values.pop("about", None)  # Facts for the planner, which composing leaves out.
+        data = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Data), values))
         check_data(data)
-        assert data.path, file
+        assert data.path or data.mix, file
