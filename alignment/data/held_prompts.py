@@ -21,12 +21,17 @@ _FILE = "held_prompts.jsonl"
 
 
 def as_json(record: Record, stage: str) -> list[str]:
-    """The prompt's turns, the row's other columns, and the tools. SFT's prompt ends at its first trained answer."""
+    """The prompt's turns, the row's other columns, and the tools.
+
+    SFT's prompt ends at the first trained answer to a user. A greeting before that is the same in many rows.
+    """
     turns = record.prompt
     if stage == "sft" and record.answers:
         whole = record.prompt + record.answers[0]
-        turns = whole[: next(iter(trained_turns(whole)), 0)]
-    return [json.dumps(value, default=str) for value in (turns, record.columns, record.tools)]
+        asked = next((index for index, turn in enumerate(whole) if turn["role"] == "user"), 0)
+        turns = whole[: next((index for index in trained_turns(whole) if index > asked), 0)]
+    columns = {**(record.columns or {}), "tools": record.tools} if record.tools else record.columns
+    return [json.dumps(value, default=str) for value in (turns, columns, record.tools)]
 
 
 def write(spool: Path, held: Iterable[int], examples: Path, recipe: Recipe, chat: Chat) -> Path:
@@ -55,7 +60,7 @@ def _distinct(examples: Iterable[tuple[str, dict[str, Any]]], recipe: Recipe, ch
         seen.add((texts[0], texts[2]))
         if "prompt_ids" in row:
             ids = row["prompt_ids"]
-        elif recipe.train.assistant_only:
+        elif recipe.train.assistant_only and not any(turn["role"] == "assistant" for turn in turns):
             ids = row["input_ids"][: row["loss_mask"].index(1)]
         else:
             try:

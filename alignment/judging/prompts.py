@@ -1,5 +1,6 @@
 """A prompt as a model and as a judge see it."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,19 @@ class Prompt:
     turns: list[Turn]
     columns: dict[str, Any] = field(default_factory=dict)  # The rest of its row, such as a reference answer.
     raw: bool = False  # A reply continues its text, with no turn between.
+
+    @classmethod
+    def of(cls, row: dict[str, Any], raw: bool) -> "Prompt":
+        """From a row of prepared prompts, in which turns and columns may be JSON text."""
+        turns, columns = (
+            json.loads(each) if isinstance(each, str) else each for each in (row["turns"], row["columns"])
+        )
+        return cls(tuple(row["prompt_ids"]), turns, columns, raw)
+
+    @property
+    def tools(self) -> list[dict[str, Any]] | None:
+        tools = self.columns.get("tools")
+        return tools if tools and isinstance(tools, list) else None
 
     @property
     def text(self) -> str:

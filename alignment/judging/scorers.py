@@ -52,7 +52,12 @@ class NetworkScorer:
         except (OSError, ValueError) as error:
             raise UserError(f"Cannot load {name}: {str(error).strip().splitlines()[0]}") from None
         config = self.model.config
-        self.limit = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 1 << 30)
+        # RoBERTa and its kin count positions from after their pad id.
+        table = getattr(getattr(self.model.base_model, "embeddings", None), "position_embeddings", None)
+        unused = 0 if getattr(table, "padding_idx", None) is None else getattr(table, "padding_idx", 0) + 1
+        self.limit = min(
+            tokenizer.model_max_length, (getattr(config, "max_position_embeddings", 0) or 1 << 30) - unused
+        )
         if obstacle(config) is None:
             accelerate_model(self.model)
 
@@ -92,7 +97,12 @@ class NetworkScorer:
         recipe = Recipe(stage="reward", train=Train(max_length=self.limit), data=Data(keep=["markers"]))
         ledger = Ledger(skip_malformed=False)
         records = [
-            Record(prompt.turns, [[{"role": "assistant", "content": self._without_stop(reply)}]], where=self.name)
+            Record(
+                prompt.turns,
+                [[{"role": "assistant", "content": self._without_stop(reply)}]],
+                tools=prompt.tools,
+                where=self.name,
+            )
             for prompt, reply in zip(prompts, replies, strict=True)
         ]
         examples = list(Encoder(recipe, self.chat, ledger).examples(records))
@@ -112,6 +122,8 @@ class NetworkScorer:
                 texts = [prompt.transcript + reply]
             elif self.output is None:
                 texts = [prompt.transcript, reply or " "]
+            # After a long prompt, cutting the end would cut the reply.
+            self.tokenizer.truncation_side = "right" if texts == [reply] else "left"
             row = dict(self.tokenizer(*texts, truncation=True, max_length=self.limit, return_attention_mask=False))
             rows.append(row if row["input_ids"] else {"input_ids": [self.tokenizer.eos_token_id]})
         return rows

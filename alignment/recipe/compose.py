@@ -130,8 +130,7 @@ class _Layers:
         model = expand(_model_layer(groups, chosen.get("model"), _sets_path(given, "model")))
         model_size, model_data, stage_data = model.pop("size", None), _pop_choice(model), _pop_choice(staged)
         data = chosen.get("data") or (None if _sets_path(given, "data") else model_data or stage_data)
-        source = expand(groups.load("data", data)) if data else {}
-        source.get("data", {}).pop("about", None)
+        source = expand(data_layer(groups, data)) if data else {}
         published = _settled(expand(self.published))
         if self.overlay and _kind(method) != _kind(self.overlay.recipe["method"]):
             published.get("train", {}).pop("lr", None)
@@ -234,6 +233,13 @@ def _model_layer(groups: Groups, choice: str | None, has_path: bool) -> Layer:
     model["name"] = choice or DEFAULT_MODEL
     model.pop("pipeline", None)
     layer.update({key: model.pop(key) for key in ("size", "stages", "methods", "full", "adapter") if key in model})
+    return layer
+
+
+def data_layer(groups: Groups, choice: str) -> Layer:
+    """Without `about`, which holds facts for the planner and no keys."""
+    layer = groups.load("data", choice)
+    layer.get("data", {}).pop("about", None)
     return layer
 
 

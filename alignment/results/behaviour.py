@@ -29,15 +29,24 @@ class Target:
 
     length: float
     long: float  # Nine in ten are no longer.
+    stops: bool  # Nine in ten end with a terminator, and were not cut to length.
     repetition: float
     variety: float
     surprise: float = 0.0
 
     @classmethod
-    def of(cls, answers: list[tuple[int, ...]], surprise: float = 0.0) -> "Target":
-        lengths = [len(answer) - 1 for answer in answers]
-        loops = float(np.mean([repetition(answer) for answer in answers]))
-        return cls(float(np.mean(lengths)), float(np.quantile(lengths, 0.9)) + 1, loops, _variety(answers), surprise)
+    def of(cls, answers: list[tuple[int, ...]], stop_ids: Sequence[int]) -> "Target":
+        lengths = [len(answer) for answer in answers]
+        return cls(
+            length=float(np.mean(lengths)) - 1,
+            long=float(np.quantile(lengths, 0.9)),
+            stops=bool(np.mean([answer[-1] in stop_ids for answer in answers]) >= 0.9),
+            repetition=float(np.mean([repetition(answer) for answer in answers])),
+            variety=_variety(answers),
+        )
+
+    def stops_within(self, limit: int) -> bool:
+        return self.stops and self.long <= limit
 
 
 @dataclass
@@ -92,13 +101,13 @@ def flags(stage: str, figures: dict[str, Figure], sampled: Sampled, target: Targ
         found.append(
             Flag(f"Replies loop: {loops.value:.0%} of their text repeats, against {loops.before:.0%} before.", new)
         )
-    if target is None or target.long <= limit:
+    if target is None or target.stops_within(limit):
         new = unstopped.value >= UNSTOPPED and rose(unstopped, MORE_UNSTOPPED)
         if new or (stage == "sft" and unstopped.value >= NEVER_STOPS):
             text = f"{unstopped.value:.0%} of replies do not stop in {limit} tokens ({unstopped.before:.0%} before)."
             found.append(Flag(text, new))
     was = length.before or 0
-    if target and length.direction > 0 and length.value > GROWTH * max(was, target.length):
+    if target and target.stops and length.direction > 0 and length.value > GROWTH * max(was, target.length):
         found.append(
             Flag(f"Replies grew from {was:.0f} to {length.value:.0f} tokens; good answers have {target.length:.0f}.")
         )

@@ -114,7 +114,10 @@ class _Evaluation:
         after = _scores(trained, answers)
         if not np.isfinite(after).all():
             return False
-        new = self._sample(trained)
+        try:
+            new = self._sample(trained)
+        except RunFailed:
+            return False
         new_by_trained = self._log_probs(trained, new)
         trained.unload()
         if not np.isfinite(new_by_trained).all():
@@ -126,10 +129,13 @@ class _Evaluation:
         sampled = behaviour.Sampled(old, new, self._log_probs(start, old), self._log_probs(start, new), new_by_trained)
         start.unload()
 
+        target = self.held.target
         if labelled:
             self._weigh_labels(labelled, after, before)
+            if target and before is not None:
+                target = dataclasses.replace(target, surprise=-before.sum() / labelled.lengths.sum())
         if new:
-            self._weigh_replies(sampled, self.held.target(before))
+            self._weigh_replies(sampled, target)
         return True
 
     def _sample(self, policy: Policy) -> list[Reply]:
@@ -154,7 +160,7 @@ class _Evaluation:
         return np.array([known[answer.key] for answer in answers])
 
     def _weigh_labels(self, labelled: fit.Labelled, after: np.ndarray, before: np.ndarray | None) -> None:
-        self.figures |= fit.fit_figures(labelled, after, before, self.recipe.loss.beta)
+        self.figures |= fit.fit_figures(labelled, after, before, self.recipe.loss)
         prompts = labelled.bootstrap().prompts
         if labelled.stage == "kto":
             # A class of a few rows decides the figure, however large the other is.
@@ -173,10 +179,10 @@ class _Evaluation:
         self.figures |= behaviour.behaviour_figures(sampled)
         self.flags = behaviour.flags(recipe.stage, self.figures, sampled, target, self.limit)
         self.more |= {"max_new_tokens": self.limit, "temperature": settings.temperature}
-        if target and target.long > self.limit:
+        if target and not target.stops_within(self.limit):
             self.notes.append(
-                f"Good answers often outlast the limit of {self.limit} tokens, so failure to stop was not judged. "
-                "eval.max_new_tokens raises it."
+                f"Failure to stop was not judged, since many good answers outlast the limit of {self.limit} tokens "
+                "(eval.max_new_tokens) or were cut to length."
             )
         for prompt, old, new in zip(self.held.prompts, sampled.before, sampled.after, strict=True):
             stops = {"stopped_before": old.stopped, "stopped_after": new.stopped}
@@ -193,9 +199,13 @@ class _Evaluation:
             judge = Judge(settings, self.plan.device, self.plan.precision, key)
             groups = [[reply["before"], reply["after"]] for reply in self.replies]
             before, after = np.array(judge.rank(self.held.prompts, groups)).T
-        except (UserError, RunFailed) as error:
-            self.more["judge_error"] = str(error)
-            self.notes.append(f"{key} is left out. {error} `alignment eval` tries again.")
+        except Exception as error:  # A judge is someone else's model, and nothing that it does may cost the rest.
+            said = str(error).strip().partition("\n")[0].rstrip(".")
+            fault = (
+                f"{said}." if isinstance(error, UserError | RunFailed) else f"It raised {type(error).__name__}: {said}."
+            )
+            self.more["judge_error"] = fault
+            self.notes.append(f"{key} is left out. {fault} `alignment eval` tries again.")
             return
         name, endpoint, figure = judge.name, judge.endpoint, Bootstrap(range(len(after))).figure
         del judge

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from alignment.models.scoring import Answer
+from alignment.recipe.schema import Loss, listed
 from alignment.results.bootstrap import Bootstrap, Figure, Statistic, mean, share_ordered, share_positive
 from alignment.training.stages.sft import trained_mask
 from alignment.training.trainer import Row
 
 _CONFIDENCE_BINS = 5
+_PER_TOKEN = {"sigmoid_norm", "ipo"}  # These losses rank answers by their mean log-ratio, and not by its sum.
 _ACCURACY, _MARGIN, _LONGER = "Preference accuracy", "Margin", "Accuracy of picking the longer answer"
 
 
@@ -22,6 +24,7 @@ class Labelled:
     stage: str
     answers: list[Answer]
     good: np.ndarray
+    topics: list[Hashable]  # Equal for the answers to one prompt.
 
     @classmethod
     def of(cls, stage: str, rows: list[Row]) -> "Labelled":
@@ -31,25 +34,19 @@ class Labelled:
             if stage == "kto"
             else [stage == "sft" or n % 2 == 0 for n in range(len(answers))]
         )
-        return cls(stage, answers, np.array(good, dtype=bool))
+        return cls(stage, answers, np.array(good, dtype=bool), [prompt_ids(answer) for answer in answers])
 
     @property
     def lengths(self) -> np.ndarray:
         return np.array([answer.weights.sum() for answer in self.answers])
 
-    @property
-    def prompts(self) -> list[tuple[int, ...]]:
-        """The ids before each answer's first scored token."""
-        return [tuple(answer.ids[: answer.weights.argmax()].tolist()) for answer in self.answers]
-
-    @property
-    def topics(self) -> list[Hashable]:
-        """What answers are grouped by: their prompt, or all their text when every token of it is trained."""
-        whole = (ids if len(ids) > 1 or self.stage != "sft" else None for ids in self.prompts)
-        return [ids or answer.key for ids, answer in zip(whole, self.answers, strict=True)]
-
     def bootstrap(self) -> Bootstrap:
         return Bootstrap(self.topics[:: 2 if self.stage in ("dpo", "reward") else 1])
+
+
+def prompt_ids(answer: Answer) -> tuple[int, ...]:
+    """The ids before its first scored token."""
+    return tuple(answer.ids[: answer.weights.argmax()].tolist())
 
 
 def _answers(stage: str, row: Row) -> list[Answer]:
@@ -61,7 +58,7 @@ def _answers(stage: str, row: Row) -> list[Answer]:
     return [Answer(*document) for document in zip(np.split(ids, edges), np.split(weights, edges), strict=True)]
 
 
-def fit_figures(held: Labelled, after: np.ndarray, before: np.ndarray | None, beta: float) -> dict[str, Figure]:
+def fit_figures(held: Labelled, after: np.ndarray, before: np.ndarray | None, loss: Loss) -> dict[str, Figure]:
     """`after` and `before` are log-probabilities, or a reward model's scores. A new reward model has no `before`."""
     figure, lengths = held.bootstrap().figure, held.lengths
     if held.stage == "reward":
@@ -75,13 +72,18 @@ def fit_figures(held: Labelled, after: np.ndarray, before: np.ndarray | None, be
     assert before is not None
     if held.stage == "sft":
         return {"loss": figure("Loss per token", mean(-after, lengths), mean(-before, lengths))}
-    rewards = beta * (after - before)
+    types = set(listed(loss.type))
+    per_token = types & _PER_TOKEN and not types - _PER_TOKEN - {"sft"}
+    rewards = loss.beta * (after - before) / (lengths if per_token else 1)
     if held.stage == "dpo":
-        return {
+        figures = {
             "accuracy": figure(_ACCURACY, share_positive(_margins(rewards)), 0.5),
             "longer_accuracy": figure(_LONGER, share_positive(_margins(lengths))),
             "margin": figure(_MARGIN, mean(_margins(rewards)), 0.0),
         }
+        if types in ({"sigmoid"}, {"sigmoid_norm"}):
+            figures["preference_loss"] = figure("DPO loss", mean(np.logaddexp(0, -_margins(rewards))), float(np.log(2)))
+        return figures
     if held.good.all() or not held.good.any():
         return {}
     good, bad = (mean(rewards * side, side) for side in (held.good, ~held.good))

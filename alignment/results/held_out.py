@@ -1,6 +1,8 @@
 """The rows and prompts that a model is evaluated on."""
 
-import json
+import bisect
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,11 +10,12 @@ import numpy as np
 from alignment.data.prepare import Prepared
 from alignment.data.tokenizer import Chat
 from alignment.judging.prompts import Prompt
+from alignment.models.scoring import Answer
 from alignment.recipe.schema import Recipe
 from alignment.results.behaviour import Target
-from alignment.results.fit import Labelled
-from alignment.training.trainer import Row
+from alignment.results.fit import Labelled, prompt_ids
 
+Ids = tuple[int, ...]
 _OPENING_TOKENS = 8  # Of plain text, which has no prompt, for the model to continue.
 _SHORTEST_LIMIT, _LONGEST_LIMIT = 32, 512
 
@@ -22,36 +25,42 @@ class HeldOut:
     rows: int
     labelled: Labelled | None  # None in an online stage, whose rows are prompts alone.
     prompts: list[Prompt]  # Those to be answered.
+    target: Target | None
     digest: str
 
-    def target(self, start_log_probs: np.ndarray | None = None) -> Target | None:
-        if (held := self.labelled) is None:
-            return None
-        own = np.flatnonzero(held.good) if held.good.any() else np.arange(len(held.good))
-        answers = [_first_answer(held.answers[index].ids, held.answers[index].weights) for index in own]
-        surprise = 0 if start_log_probs is None else -start_log_probs[own].sum() / held.lengths[own].sum()
-        return Target.of(answers, float(surprise))
-
     def reply_limit(self, recipe: Recipe) -> int:
-        if recipe.eval.max_new_tokens:
-            return recipe.eval.max_new_tokens
-        target = self.target()
-        return (
-            int(np.clip(2 * target.long, _SHORTEST_LIMIT, _LONGEST_LIMIT)) if target else recipe.online.max_new_tokens
-        )
+        if recipe.eval.max_new_tokens or self.target is None:
+            return recipe.eval.max_new_tokens or recipe.online.max_new_tokens
+        return int(np.clip(2 * self.target.long, _SHORTEST_LIMIT, _LONGEST_LIMIT))
 
 
-def _first_answer(ids: np.ndarray, weights: np.ndarray) -> tuple[int, ...]:
-    start = int(weights.argmax())
-    return tuple(ids[start : start + int(np.append(weights[start:], 0).argmin())].tolist())
+class StoredPrompts:
+    """The held-out prompts that the data kept as turns: none of plain text or of an older run, and a few thousand."""
 
+    def __init__(self, stage: str, chat: Chat, data: Prepared) -> None:
+        self._stage = stage
+        self._by_ids = {
+            prompt.ids: prompt for prompt in (Prompt.of(row, chat.raw) for row in data.held_prompts() or [])
+        }
+        self._sorted = sorted(self._by_ids)
 
-def prompt_of(row: Row, chat: Chat) -> Prompt:
-    """From a row of prepared prompts, in which turns and columns may be JSON text."""
-    turns, columns = (
-        json.loads(row[name]) if isinstance(row[name], str) else row[name] for name in ("turns", "columns")
-    )
-    return Prompt(tuple(row["prompt_ids"]), turns, columns, chat.raw)
+    def of(self, answer: Answer) -> Prompt | None:
+        """An SFT row does not say where its prompt ends, since it may be trained on from its first token."""
+        if self._stage != "sft":
+            return self._by_ids.get(prompt_ids(answer))
+        ids: Sequence[int] = tuple(answer.ids[:-1].tolist())
+        while place := bisect.bisect_right(self._sorted, tuple(ids)):
+            nearest = self._sorted[place - 1]
+            if len(ids := os.path.commonprefix([ids, nearest])) == len(nearest):  # type: ignore[type-var]
+                return self._by_ids[nearest]
+        return None
+
+    def topic(self, answer: Answer) -> Ids | str:
+        """What the answers to one prompt have in common."""
+        if prompt := self.of(answer):
+            return prompt.ids
+        unknown = self._stage == "sft" and (self._by_ids or len(prompt_ids(answer)) <= 1)
+        return answer.key if unknown else prompt_ids(answer)
 
 
 def hold_out(recipe: Recipe, chat: Chat, data: Prepared, usable: np.ndarray | None = None) -> HeldOut:
@@ -59,26 +68,30 @@ def hold_out(recipe: Recipe, chat: Chat, data: Prepared, usable: np.ndarray | No
     settings, generator = recipe.eval, np.random.RandomState(recipe.train.seed)
     order = generator.permutation(len(data.eval))
     rows = [data.eval[int(index)] for index in (order if usable is None else order[usable[order]])[: settings.rows]]
-    labelled = Labelled.of(recipe.stage, rows) if rows and not recipe.is_online else None
-    prompts: list[Prompt] = []
-    if rows and recipe.stage != "reward" and (settings.samples or settings.judge or recipe.is_online):
-        prompts = _prompts(chat, data, labelled) if labelled else [prompt_of(row, chat) for row in rows]
-    return HeldOut(len(rows), labelled, prompts[: max(settings.prompts, settings.samples)], data.digest)
+    wanted = max(settings.prompts, settings.samples)
+    if recipe.is_online or not rows:
+        return HeldOut(len(rows), None, [Prompt.of(row, chat.raw) for row in rows[:wanted]], None, data.digest)
+    labelled, stored = Labelled.of(recipe.stage, rows), StoredPrompts(recipe.stage, chat, data)
+    labelled.topics = [stored.topic(answer) for answer in labelled.answers]
+    if recipe.stage == "reward" or not (settings.samples or settings.judge):
+        return HeldOut(len(rows), labelled, [], None, data.digest)
+
+    asked = {index: prompt for index, answer in enumerate(labelled.answers) if (prompt := stored.of(answer))}
+    asked = asked or {index: _guessed(answer, recipe.stage, chat) for index, answer in enumerate(labelled.answers)}
+    good = [index for index in asked if labelled.good[index]] or list(asked)
+    replies = [_first_reply(labelled.answers[index].ids[len(asked[index].ids) :].tolist(), chat) for index in good]
+    prompts = list({prompt.ids: prompt for prompt in asked.values()}.values())
+    return HeldOut(len(rows), labelled, prompts[:wanted], Target.of(replies, chat.stop_ids), data.digest)
 
 
-def _prompts(chat: Chat, data: Prepared, labelled: Labelled) -> list[Prompt]:
-    """Those of the scored rows, with their turns where the data kept them."""
-    stored = {tuple(row["prompt_ids"]): prompt_of(row, chat) for row in data.held_prompts() or []}
-    sizes = sorted({len(ids) for ids in stored})
-    prompts: dict[tuple[int, ...], Prompt] = {}
-    for ids, answer in zip(labelled.prompts, labelled.answers, strict=True):
-        plain = labelled.stage == "sft" and len(ids) <= 1
-        if plain:
-            # A conversation that is trained on every token still opens with its prompt.
-            openings = (tuple(answer.ids[:size].tolist()) for size in sizes)
-            opening = tuple(answer.ids[: max(1, min(_OPENING_TOKENS, len(answer.ids) // 2))].tolist())
-            ids = next((each for each in openings if each in stored), opening)
-        if ids not in prompts:
-            turns = [{"role": "user", "content": chat.tokenizer.decode(list(ids), skip_special_tokens=True)}]
-            prompts[ids] = stored.get(ids) or Prompt(ids, turns, raw=chat.raw or plain)
-    return list(prompts.values())
+def _guessed(answer: Answer, stage: str, chat: Chat) -> Prompt:
+    """From the ids alone."""
+    ids = prompt_ids(answer)
+    if plain := stage == "sft" and len(ids) <= 1:
+        ids = tuple(answer.ids[: max(1, min(_OPENING_TOKENS, len(answer.ids) // 2))].tolist())
+    text = chat.tokenizer.decode(list(ids), skip_special_tokens=True)
+    return Prompt(ids, [{"role": "user", "content": text}], raw=chat.raw or plain)
+
+
+def _first_reply(ids: list[int], chat: Chat) -> Ids:
+    return tuple(ids[: next((place + 1 for place, token in enumerate(ids) if token in chat.stop_ids), len(ids))])

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from alignment.data.prepare import Prepared, prepare
+from alignment.data.tokenizer import Chat
 from alignment.errors import RunFailed, UserError
 from alignment.inputs import stored_inputs
 from alignment.judging.judge import check_judge
@@ -14,6 +15,7 @@ from alignment.judging.placement import on_this_machine
 from alignment.models.fingerprint import fingerprint
 from alignment.planning.plan import Plan
 from alignment.recipe import overrides
+from alignment.recipe.compose import data_layer
 from alignment.recipe.data_schema import check_data
 from alignment.recipe.eval_schema import check_eval
 from alignment.recipe.groups import Groups
@@ -22,7 +24,7 @@ from alignment.recipe.schema import Recipe
 from alignment.recipe.typed import merged, nested, to_recipe
 from alignment.results.evaluate import measure
 from alignment.results.fit import Labelled
-from alignment.results.held_out import hold_out
+from alignment.results.held_out import StoredPrompts, hold_out
 from alignment.results.report import write_report
 from alignment.runs import Run, write_json
 
@@ -43,12 +45,12 @@ def evaluate_again(run: Run, typed: list[str], config_dirs: tuple[str, ...] = ()
     data, usable = inputs.data, None
     if other_data:
         data = prepare(recipe, inputs.chat, evaluating=True)
-        usable = _unseen(recipe, data, inputs.data)
+        usable = _unseen(recipe, inputs.chat, data, inputs.data)
         if not usable.any():
             raise UserError("The model was trained on every prompt of that data. Give data that it has not seen.")
     result = measure(run, recipe, on_this_machine(Plan.of(run)), hold_out(recipe, inputs.chat, data, usable))
     if fault := result.get("judge_error") or result.get("skipped"):
-        raise RunFailed(f"Nothing was written. {fault[0].upper()}{fault[1:].rstrip('.')}.")
+        raise RunFailed(f"Nothing was evaluated: {fault.rstrip('.')}.")
     if usable is not None and not usable.all():
         result["notes"].append(f"{(~usable).sum()} rows were left out, since their prompts were trained on.")
     file = run.folder / f"eval-{data.digest[:12]}.json" if other_data else run.eval_file
@@ -66,7 +68,7 @@ def _asked(run: Run, values: dict[str, Any], groups: Groups) -> tuple[Recipe, bo
         if key.partition(".")[0] not in ("eval", "data"):
             raise UserError(f"'{key}' belongs to training. `alignment eval` takes keys under eval and data.")
     choice = values.pop("data") if isinstance(values.get("data"), str) else None
-    layer = merged(groups.load("data", groups.spelled("data", choice)) if choice else {}, nested(values))
+    layer = merged(data_layer(groups, groups.spelled("data", choice)) if choice else {}, nested(values))
     changes = to_recipe({name: layer[name] for name in ("eval", "data") if name in layer})
     recipe = run.recipe()
     typed = layer.get("eval", {})
@@ -87,11 +89,13 @@ def _asked(run: Run, values: dict[str, Any], groups: Groups) -> tuple[Recipe, bo
     return recipe, "data" in layer
 
 
-def _unseen(recipe: Recipe, other: Prepared, own: Prepared) -> np.ndarray:
+def _unseen(recipe: Recipe, chat: Chat, other: Prepared, own: Prepared) -> np.ndarray:
+    stored = StoredPrompts(recipe.stage, chat, other)
+
     def prompts(row: dict[str, Any]) -> set[int]:
         if "prompt_ids" in row:
             return {hash(tuple(row["prompt_ids"]))}
-        return set(map(hash, Labelled.of(recipe.stage, [row]).topics))
+        return {hash(stored.topic(answer)) for answer in Labelled.of(recipe.stage, [row]).answers}
 
     trained = {prompt for row in own.train for prompt in prompts(row)}
     return np.array([not prompts(row) & trained for row in other.eval], dtype=bool)

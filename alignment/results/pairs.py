@@ -21,7 +21,6 @@ from alignment.models.fingerprint import digest, fingerprint
 from alignment.planning import hardware, settings
 from alignment.recipe.eval_schema import Eval
 from alignment.recipe.schema import Recipe
-from alignment.results.held_out import prompt_of
 from alignment.results.policy import Policy
 from alignment.results.sampling import Reply
 
@@ -116,7 +115,7 @@ class _Maker:
         with tqdm(desc="Prompts", total=len(rows), initial=first, leave=False) as bar:
             for start in range(first, len(rows), CHUNK_PROMPTS):
                 numbers = range(start, min(start + CHUNK_PROMPTS, len(rows)))
-                prompts = [prompt_of(rows[number], self.inputs.chat) for number in numbers]
+                prompts = [Prompt.of(rows[number], self.inputs.chat.raw) for number in numbers]
                 replies = self.policy.sample(
                     [prompt.ids for prompt in prompts for _ in range(each)],
                     [(self.seed, number, sample) for number in numbers for sample in range(each)],
@@ -140,6 +139,7 @@ class _Maker:
                 continue
             best, worst = scores.index(max(scores)), scores.index(min(scores))
             pair = {"prompt": prompt.turns, "chosen": group[best], "rejected": group[worst]}
+            pair |= {"tools": prompt.tools} if prompt.tools else {}
             outcomes.append(
                 pair | {"score_chosen": scores[best], "score_rejected": scores[worst], "labelled_by": self.judge.name}
             )

@@ -4,7 +4,6 @@ A row is a prompt, and its samples stay together in one pass, where they share i
 by its step and its place in the step, and advantages are taken over the whole step, so neither knows the hardware.
 """
 
-import json
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -132,11 +131,7 @@ class OnlineTrainer(StepTrainer):
         return samples
 
     def reward(self, rows: list[Row], samples: list[Sample]) -> None:
-        prompts = [
-            Prompt(tuple(row["prompt_ids"]), json.loads(row["turns"]), json.loads(row["columns"]), self.chat.raw)
-            for row in rows
-            for _ in range(self.recipe.online.samples_per_prompt)
-        ]
+        prompts = [Prompt.of(row, self.chat.raw) for row in rows for _ in range(self.recipe.online.samples_per_prompt)]
         scores = self.scorer.score(prompts, [rollouts.text_of(sample, self.chat) for sample in samples]) if rows else []
         for sample, score in zip(samples, scores, strict=True):
             sample.reward = score

@@ -17,7 +17,7 @@ deviations:
 results:
   - {name: MT-Bench, value: 7.34}
   - {name: AlpacaEval 1 win %, value: 90.6}
-  - {name: Held-out loss, value: 0.7496, figure: loss}
+  - {name: Held-out loss, value: 0.7496, figure: preference_loss}
   - {name: Held-out accuracy, value: 0.7812, figure: accuracy}
   - {name: Held-out margin, value: 3.7963, figure: margin}
 notes:

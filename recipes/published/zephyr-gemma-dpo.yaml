@@ -12,6 +12,6 @@ ours: [train.weight_decay, data.system]
 results:
   - {name: MT-Bench, value: 7.81}
   - {name: IFEval, value: 28.76}
-  - {name: Held-out loss, value: 0.4695, figure: loss}
+  - {name: Held-out loss, value: 0.4695, figure: preference_loss}
   - {name: Held-out accuracy, value: 0.7188, figure: accuracy}
   - {name: Held-out margin, value: 1.597, figure: margin}

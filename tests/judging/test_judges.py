@@ -36,12 +36,12 @@ def test_a_reward_run_scores_the_ids_that_it_was_trained_on(lab, method):
     assert len(scorer.score([asked("the " * 3000), asked("a"), asked("a")], ["it " * 3000, "", "</s>"])) == 3
 
 
-def classifier(folder, labels):
-    config = transformers.BertConfig(
+def classifier(folder, labels, family="Bert"):
+    config = getattr(transformers, f"{family}Config")(
         vocab_size=512, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16,
         max_position_embeddings=32, initializer_range=0.5, id2label=dict(enumerate(labels)), pad_token_id=2,
     )  # fmt: skip
-    model = transformers.BertForSequenceClassification(config).eval()
+    model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -56,6 +56,12 @@ def test_what_a_classifier_reads_and_which_label_is_good(tmp_path):
     assert load_scorer(str(tmp_path), "negative").score(prompts, replies)[0] == pytest.approx(1 - expected[0], abs=1e-5)
     with pytest.raises(UserError, match="Did you mean 'POSITIVE'"):
         check_scorer(str(tmp_path), "positiv")
+
+
+def test_a_reply_counts_after_a_prompt_longer_than_the_classifier_reads(tmp_path):
+    classifier(tmp_path, ["POSITIVE", "NEGATIVE"], "Roberta")
+    first, second = load_scorer(str(tmp_path)).score([asked("the " * 99, raw=True)] * 2, ["water", "light"])
+    assert first != second
 
 
 def test_one_output_reads_prompt_and_reply_and_unnamed_labels_are_not_guessed(tmp_path):

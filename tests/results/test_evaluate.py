@@ -7,6 +7,8 @@ import torch
 
 from alignment import cli
 from alignment.inputs import stored_inputs
+from alignment.recipe.groups import Groups
+from alignment.results import later
 from alignment.results.held_out import hold_out
 from alignment.results.policy import Policy
 from alignment.results.reload import outputs
@@ -155,6 +157,28 @@ def test_eval_later_with_a_judge_and_on_other_data(lab, held, capsys):
     (lab.model / "model.safetensors").write_bytes(b"other")
     assert "has changed" in evaluated()
     assert result_of(run) == result
+
+
+def test_a_judge_out_of_memory_costs_only_its_own_figures(lab, held, monkeypatch):
+    def fail(*args):
+        raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setattr("alignment.results.evaluate.Judge", fail)
+    result = result_of(lab.train("dpo", f"data.eval_path={held}", "eval.judge=math:sin", "eval.max_new_tokens=2"))
+    assert result["verdict"] == "better" and "OutOfMemoryError: no room" in result["judge_error"]
+
+
+def test_eval_takes_every_shipped_data_set_and_the_greedy_reply_is_still_there(lab):
+    run = lab.train("sft", "eval.enabled=false")
+    for name in Groups().choices("data"):
+        recipe, other = later._asked(run, {"data": name}, Groups())
+        assert other and (recipe.data.path or recipe.data.mix)
+    policy = Policy.trained(run)
+    ids = policy.chat.tokenizer.apply_chat_template(
+        [{"role": "user", "content": "How many"}], add_generation_prompt=True
+    )
+    assert policy.reply(ids["input_ids"]) == policy.sample([ids["input_ids"]], [(0,)], 64, 1e-6)[0].text
+    assert policy.question(ids["input_ids"]) == "How many"
 
 
 def test_a_wrong_judge_is_refused_before_training_and_a_failing_one_loses_nothing(lab, held, capsys):

@@ -46,6 +46,13 @@ def test_pairs_are_ranked_by_the_judge_and_train_as_they_stand(lab, make, templa
         assert texts == [f"the water {n}{row['chosen']}" for n, row in enumerate(rows)]
 
 
+def test_the_tools_that_were_offered_stay_with_the_pair(lab, make):
+    tools = [{"type": "function", "function": {"name": "look", "description": "D", "parameters": {}}}]
+    (lab.folder / "tools.jsonl").write_text(json.dumps({"prompt": "How", "tools": tools}))
+    make("out.jsonl", "--keep-unfinished", f"data.path={lab.folder / 'tools.jsonl'}", template="chatml")
+    assert json.loads((lab.folder / "out.jsonl").read_text())["tools"] == tools
+
+
 def test_a_stopped_command_goes_on_to_the_same_file(lab, make, monkeypatch):
     monkeypatch.setattr(pairs, "CHUNK_PROMPTS", 2)
     make("whole.jsonl", "--keep-unfinished")
