@@ -57,7 +57,7 @@ def decide(request: Request) -> tuple[Run, Recipe, Plan]:
     _check_reporters(recipe)
     if recipe.is_online or (recipe.eval.enabled and recipe.eval.judge):
         from alignment.judging.judge import check_judge
-        from alignment.training.rewarding import require_reward
+        from alignment.judging.rewarding import require_reward
 
         require_reward(recipe)
         if recipe.eval.enabled:
@@ -99,7 +99,7 @@ def open_run(run: Run, recipe: Recipe, plan: Plan) -> Iterator[bool]:
     from alignment import opening
     from alignment.data.report import summary_text
     from alignment.inputs import gather_inputs
-    from alignment.training.rewarding import pin_reward
+    from alignment.judging.rewarding import pin_reward
 
     if run.has_progress():
         opening.check_same_recipe(run, recipe)

@@ -139,7 +139,7 @@ def requests(stages: dict[str, Stage]) -> dict[str, Request]:
 def _check(stages: dict[str, Stage], runs: dict[str, Request]) -> None:
     """Refuses now what a later stage would refuse only after the earlier ones had trained."""
     from alignment.data.sources import resolve
-    from alignment.training.rewarding import require_reward
+    from alignment.judging.rewarding import require_reward
 
     quantized: dict[str, dict | None] = {}
     summaries, earlier_folders = [], set[str]()

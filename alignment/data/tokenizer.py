@@ -1,5 +1,6 @@
 """A tokenizer made ready for chat: its template, the tokens that end a turn, and a pad token."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,17 @@ class Chat:
     def raw(self) -> bool:
         """Whether text is continued as it stands, with no turns."""
         return str(self.tokenizer.chat_template).startswith(formats.RAW_TAG)
+
+    def reply_text(self, prompt: Sequence[int], reply: Sequence[int]) -> str:
+        """A sampled reply, without its terminator."""
+        words = list(reply[:-1] if reply[-1] in self.stop_ids else reply)
+        text = self.tokenizer.decode(words, skip_special_tokens=True)
+        if not self.raw:
+            return text.removeprefix(" ")  # Where a template ends with a space, the reply's first token holds it.
+        # Some tokenizers drop the space that opens a text, and a continuation needs it.
+        last = list(prompt[-8:])
+        opening, whole = (self.tokenizer.decode(ids, skip_special_tokens=True) for ids in (last, last + words))
+        return whole.removeprefix(opening) if whole.startswith(opening) else text
 
 
 def load_chat(recipe: Recipe, source: str, revision: str | None = None) -> Chat:

@@ -5,7 +5,6 @@ import importlib
 import importlib.util
 import inspect
 import math
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -14,10 +13,6 @@ from typing import Any
 from alignment.data.columns import normal
 from alignment.errors import UserError
 from alignment.judging.prompts import Prompt
-
-
-def names_function(spec: str) -> bool:
-    return re.fullmatch(r"(.+\.py|[\w.]+):\w+", spec) is not None or spec.endswith(".py")
 
 
 def find_function(spec: str, key: str) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ from alignment.data.examples import Encoder
 from alignment.data.records import Ledger, Record
 from alignment.data.tokenizer import Chat
 from alignment.errors import RunFailed, UserError
-from alignment.judging.functions import FunctionScorer, names_function
+from alignment.judging.functions import FunctionScorer
 from alignment.judging.placement import as_trained, inference_plan
 from alignment.judging.prompts import Prompt
 from alignment.judging.specs import Network, find_network
@@ -19,6 +19,7 @@ from alignment.models.loading import DTYPES, load_start
 from alignment.models.shared_prefix import obstacle
 from alignment.models.speed import accelerate_model
 from alignment.recipe.data_schema import Data
+from alignment.recipe.rewards import names_function
 from alignment.recipe.schema import Recipe, Train
 
 BATCH_TOKENS = 2048

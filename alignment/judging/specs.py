@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from alignment.errors import UserError, suggest
-from alignment.judging.functions import find_function, names_function
+from alignment.judging.functions import find_function
 from alignment.recipe.origin import Origin, resolve_origin
+from alignment.recipe.rewards import names_function
 
 _GOOD = ("positive", "pos", "good", "helpful", "safe", "nontoxic", "nottoxic", "polite", "acceptable", "correct")
 

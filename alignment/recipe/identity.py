@@ -11,7 +11,7 @@ from alignment.recipe.schema import Recipe
 _INCIDENTAL = (
     "hw", "hub", "eval", "report_to", "output_dir", "size", "model.name", "model.shape", "model.trust_remote_code",
     "train.log_steps", "train.save_steps", "train.save_minutes", "train.keep_checkpoints", "published", "commits",
-    "online.accept_changed_reward", "online.vllm", "online.vllm_memory", "online.vllm_url",
+    "online.accept_changed_reward", "online.vllm", "online.vllm_memory", "online.vllm_url", "mezo.eval_steps",
 )  # fmt: skip
 
 

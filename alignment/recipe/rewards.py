@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib.util
 import math
+import re
 from pathlib import Path
 
 from alignment.errors import UserError
@@ -20,9 +21,14 @@ def stand_in(completions: list[str]) -> list[float]:
     return [sum(map(str.isalpha, text)) / (len(text) + 1) for text in completions]
 
 
+def names_function(spec: str) -> bool:
+    """Whether a reward or a judge is the user's Python, and not a model."""
+    return re.fullmatch(r"(.+\.py|[\w.]+):\w+", spec) is not None or spec.endswith(".py")
+
+
 def reward_parameters(reward: str) -> int | None:
     """0 for a function, and None for a model whose config.json is out of reach."""
-    if ":" in Path(reward).name and not Path(reward).is_dir():
+    if names_function(reward):
         return 0
     path = Path(reward).expanduser()
     return _parameters(str(path)) if path.exists() else _parameters_on_hub(reward)
@@ -57,7 +63,7 @@ def _can_rehearse(reward: str, own_data: bool) -> bool:
     if Path(reward).expanduser().is_dir():
         return (reward_parameters(reward) or math.inf) < _REHEARSED_PARAMETERS
     place = reward.rpartition(":")[0]
-    if not place or not own_data:
+    if not (place and own_data and names_function(reward)):
         return False
     if place.endswith(".py"):
         return Path(place).expanduser().is_file()

@@ -13,7 +13,6 @@ from alignment.data.tokenizer import Chat
 from alignment.judging.scorers import batches_by_length
 from alignment.models.sampling import Sampling, Wish, sample_plainly, sample_sharing
 from alignment.models.shared_prefix import obstacle
-from alignment.training.rollouts import Sample, text_of
 
 # Tokens in the key-value cache at once. A row counts as at least a few, since its logits span the vocabulary.
 BATCH_TOKENS, _LEAST_TOKENS = 8192, 64
@@ -39,7 +38,7 @@ def sample(model: Any, chat: Chat, wishes: Sequence[Wish], temperature: float) -
         for batch in batches_by_length(sizes, BATCH_TOKENS):
             samples = sampler(model, [wishes[index] for index in batch], Sampling(chat.stop_ids, temperature))
             for index, ids in zip(batch, samples, strict=True):
-                drawn = Sample(wishes[index].prompt, ids, stopped=ids[-1] in chat.stop_ids)
-                replies[index] = Reply(tuple(ids), text_of(drawn, chat), drawn.stopped)
+                text = chat.reply_text(wishes[index].prompt, ids)
+                replies[index] = Reply(tuple(ids), text, stopped=ids[-1] in chat.stop_ids)
             bar.update(len(batch))
     return [replies[index] for index in range(len(wishes))]

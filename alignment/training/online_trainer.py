@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from alignment.data.tokenizer import Chat
 from alignment.errors import RunFailed, UserError
 from alignment.judging.prompts import Prompt
+from alignment.judging.rewarding import reward_name
 from alignment.judging.scorers import load_scorer
 from alignment.models.sampling import Wish
 from alignment.models.speed import unwrap_adapter
 from alignment.planning.plan import Plan
 from alignment.recipe.schema import Recipe
 from alignment.training import advantages, ranks, rollouts, trl_private
-from alignment.training.rewarding import reward_name
 from alignment.training.rollouts import Sample
 from alignment.training.starting_policy import StartingPolicy
 from alignment.training.trainer import Row, StepTrainer
@@ -132,7 +132,11 @@ class OnlineTrainer(StepTrainer):
 
     def reward(self, rows: list[Row], samples: list[Sample]) -> None:
         prompts = [Prompt.of(row, self.chat.raw) for row in rows for _ in range(self.recipe.online.samples_per_prompt)]
-        scores = self.scorer.score(prompts, [rollouts.text_of(sample, self.chat) for sample in samples]) if rows else []
+        scores = (
+            self.scorer.score(prompts, [self.chat.reply_text(sample.prompt, sample.ids) for sample in samples])
+            if rows
+            else []
+        )
         for sample, score in zip(samples, scores, strict=True):
             sample.reward = score
 
@@ -205,6 +209,10 @@ class OnlineTrainer(StepTrainer):
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         samples, device = inputs["samples"], self.args.device
         output = self.scores(model, samples, **trl_private.router_options(self))
+        if not inputs["weight"]:
+            # Against any other reference the ratio of a made-up token can overflow, and 0 times that is not 0.
+            for sample, own in zip(samples, output.log_probs.tolist(), strict=True):
+                sample.reference = sample.sampler = own[: len(sample.ids)]
         ids = rollouts.padded([sample.ids for sample in samples], device)
         batch = {
             "prompt_ids": ids[:, :0],

@@ -1,4 +1,4 @@
-"""An online step's samples: drawing them, reading them as text, and their tokens' log-probabilities."""
+"""An online step's samples: drawing them, and their tokens' log-probabilities."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from trl.trainer.utils import FusedCausalLMOutput, pad
 
-from alignment.data.tokenizer import Chat
 from alignment.models.sampling import Sampling, Wish, sample_plainly, sample_sharing
 from alignment.planning.online import cache_room, sampling_bytes
 from alignment.planning.plan import Plan
@@ -67,17 +66,6 @@ def sample_with_vllm(engine: Any, wishes: list[Wish], group: int, stop_ids: list
         sampler = [torch.nan if top[0] is None else top[0] for top in log_probs[index]] if log_probs else []
         samples.append(Sample(wish.prompt, ids, stopped=ids[-1] in stop_ids, sampler=sampler[: len(ids)]))
     return samples
-
-
-def text_of(sample: Sample, chat: Chat) -> str:
-    words = sample.ids[: len(sample.ids) - sample.stopped]
-    text = chat.tokenizer.decode(words, skip_special_tokens=True)
-    if not chat.raw:
-        return text.removeprefix(" ")  # Where a template ends with a space, the sample's first token holds it.
-    # Some tokenizers drop the space that opens a text, and a continuation needs it.
-    last = list(sample.prompt[-8:])
-    opening, whole = (chat.tokenizer.decode(ids, skip_special_tokens=True) for ids in (last, last + words))
-    return whole.removeprefix(opening) if whole.startswith(opening) else text
 
 
 def padded(rows: Sequence[Sequence[float]], device: torch.device) -> Tensor:

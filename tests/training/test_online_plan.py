@@ -11,6 +11,7 @@ import torch
 from transformers import TrainerCallback
 
 from alignment.errors import UserError
+from alignment.judging.rewarding import require_reward
 from alignment.models.sampling import Sampling, Wish, sample_sharing
 from alignment.planning.online import sampling_bytes
 from alignment.planning.plan import Plan
@@ -18,7 +19,6 @@ from alignment.planning.planner import choose
 from alignment.recipe.compose import Request
 from alignment.recipe.identity import experiment_id
 from alignment.recipe.typed import to_yaml
-from alignment.training.rewarding import require_reward
 from alignment.worker import work
 from scripts.memory_check.live_tensors import LiveTensors
 from tests.support import WORDS

@@ -11,8 +11,8 @@ from alignment.errors import RunFailed, UserError
 from alignment.judging.prompts import Prompt
 from alignment.judging.scorers import load_scorer
 from alignment.recipe.compose import Request
+from alignment.recipe.rewards import STAND_IN
 from alignment.runs import Run
-from alignment.training.rollouts import text_of
 from alignment.worker import work
 from tests.running.test_resume import At, assert_identical, snapshot
 from tests.support import load_plainly
@@ -76,7 +76,7 @@ def test_a_reward_run_scores_in_its_own_template_and_may_not_change(online):
         run = stopped(online, "rloo", 1, *settings)
     trainer = online.built("rloo", *settings).trainer
     row, group = trainer.step_rows(0)[0], steps[0][0]
-    texts = [text_of(sample, trainer.chat) for sample in group]
+    texts = [trainer.chat.reply_text(sample.prompt, sample.ids) for sample in group]
     expected = load_scorer(str(judge.folder)).score([Prompt((), json.loads(row["turns"]))] * 3, texts)
     assert [sample.reward for sample in group] == pytest.approx(expected, abs=1e-5)
     assert f"rewards/{judge.folder.name}/mean" in run.metrics()[0]
@@ -185,3 +185,12 @@ def test_other_methods_and_architectures_start_from_their_reference(lab, stage, 
     lines = online_lab(lab, family).train(stage, "train.lr=1e-2", *overrides).metrics()
     assert abs(lines[0]["kl"]) < 1e-6 < abs(lines[-1]["kl"])
     assert all(line["grad_norm"] > 0 for line in lines)
+
+
+def test_a_filler_pass_adds_nothing_however_unlikely_its_tokens(lab):
+    trainer = lab.built("grpo", f"online.reward={STAND_IN}", "online.temperature=0.001").trainer
+    trainer.current_gradient_accumulation_steps = 1
+    trainer.model.train()
+    trainer.compute_loss(trainer.model, trainer.trial_batch([trainer.filler])).backward()
+    gradients = [each.grad for each in trainer.model.parameters() if each.grad is not None]
+    assert gradients and not any(each.any() for each in gradients)

@@ -9,9 +9,9 @@ from pathlib import Path
 from alignment.checkpoints import last_whole
 from alignment.errors import UserError
 from alignment.files import file_hash
-from alignment.judging.functions import names_function
 from alignment.judging.specs import check_scorer, find_network
 from alignment.models.fingerprint import digest, fingerprint
+from alignment.recipe.rewards import names_function
 from alignment.recipe.schema import Recipe
 from alignment.runs import Run
 
