@@ -12,7 +12,7 @@ from alignment.planning.planner import choose
 from alignment.recipe.compose import DEFAULT_MODEL, Request
 from alignment.recipe.groups import Groups
 from alignment.recipe.hardware_schema import Hardware
-from alignment.recipe.schema import STAGES, Recipe
+from alignment.recipe.schema import ONLINE_STAGES, STAGES, Recipe
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "hardware.md"
 BEGIN, END = "<!-- Written by scripts/hardware_table.py. -->\n", "<!-- End of the written part. -->\n"
@@ -47,6 +47,7 @@ def written() -> str:
             [model, stage, str(_recipe(stage, model, None).train.max_length), *(_cell(stage, model, c) for c in cards)]
             for model in models
             for stage in STAGES
+            if stage not in ONLINE_STAGES
         ]
     capacities = ["GiB", "", "", *(f"{card.memory_gib:.1f}" for card in cards)]
     return _table(["Model", "Stage", "Length", *(card.name for card in cards)], [capacities, *rows])

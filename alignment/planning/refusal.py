@@ -110,8 +110,8 @@ def _other_galore(recipe: Recipe, machine: Machine) -> Iterator[str]:
 
 
 def _other_method(recipe: Recipe, machine: Machine, compose: Callable[[str | None], Recipe]) -> Iterator[str]:
-    leaner = dict.fromkeys(("full", "freeze", "galore"), ["lora", "qlora"]) | {"qlora": []}
-    for method in leaner.get(recipe.method, ["qlora"]):
+    leaner = ["lora", "qlora"] if recipe.method in ("full", "freeze", "galore") else ["qlora"]
+    for method in (each for each in leaner if each != recipe.method):
         if how := _fit(compose(method), machine):
             yield f"method={method}, which changes the experiment ({how})"
             return

@@ -105,6 +105,14 @@ def test_activations_match_a_trace_of_a_few_layers(method, checkpointing):
     assert abs(traced.compare(case)["error"]) < check_memory.OWN_LIMIT
 
 
+@pytest.mark.parametrize("method", ["freeze", "galore", "mezo"])
+def test_the_lean_methods_match_a_trace_of_a_few_layers(method):
+    from scripts.memory_check import traced
+
+    case = cases.Case("dpo", "smollm2_360m", method, 2, 1024, False, extra=("freeze.layers=1",), layers=2)
+    assert abs(traced.compare(case)["error"]) < check_memory.OWN_LIMIT
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("part", check_memory.PARTS[1:])
 def test_our_own_step_is_within_the_limit(part):

@@ -15,5 +15,5 @@ class FreezeSteps(StepTrainer):
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
         # The model is wrapped by now. Its tables may have been hidden from FSDP, and TRL's head looks for them.
         for name in ("get_input_embeddings", "get_output_embeddings"):
-            vars(self.model).pop(name, None)
+            self.model.__dict__.pop(name, None)
         return super().create_scheduler(*args, **kwargs)
