@@ -16,9 +16,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from alignment.models.attention import SegmentAttention
 from alignment.models.layout import build_layout
+from alignment.planning.weights import FAMILIES
 
-# Attention is the only way that tokens meet in these, and each is held to stock TRL by a test.
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "opt", "gpt2")
 _PLAIN_ARGUMENTS = ("cache", "past_key_values", "inputs_embeds", "token_type_ids", "encoder_hidden_states")
 _PLAIN_FLAGS = ("use_cache", "output_attentions", "output_hidden_states")
 
@@ -30,6 +29,7 @@ def obstacle(config: Any) -> str | None:
         return f"{config.model_type} has recurrent layers, whose state would run from one row into the next"
     if hasattr(config, "output_router_logits"):
         return f"{config.model_type} has a router loss over tokens, which sharing them would change"
+    # Attention is the only way that tokens meet in these, and each is held to stock TRL by a test.
     if config.model_type not in FAMILIES or getattr(config, "auto_map", None):
         return f"sharing is not verified for the {config.model_type} architecture"
     if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):

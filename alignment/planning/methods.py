@@ -5,7 +5,7 @@ from typing import Any
 from alignment.errors import UserError
 from alignment.planning.hardware import Machine
 from alignment.planning.step import ALIASES, Perturbation, Projection, Subset, layer_linears
-from alignment.planning.weights import LISTED_FAMILIES, Weight, listed_weights, matching
+from alignment.planning.weights import FAMILIES, Weight, listed_weights, matching
 from alignment.recipe.method_schema import GALORE_OPTIMIZERS
 from alignment.recipe.schema import Recipe
 from alignment.recipe.shape import Shape
@@ -16,6 +16,11 @@ _FP32 = 4
 # The share of a table that a perturbation cannot be subtracted from exactly, for each unit of mezo.eps. It is an
 # allowance: weights with a spread of 0.01 lose a tenth at 1e-3, and wider ones less.
 _LOST_PER_EPS = 100
+_MIXTURES = ("moe", "mixtral", "gpt_oss", "deepseek_v", "dbrx", "jamba", "llama4")  # Parts of their `model_type`.
+EXPERTS_REFUSAL = (
+    "method=galore projects matrices, and a mixture's experts are stacked in one tensor, so most of this model would "
+    "keep a full-size optimizer state. Use method=freeze, lora or qlora."
+)
 _SHARDED = ("zero2", "zero3", "fsdp")
 
 
@@ -32,6 +37,8 @@ def check(recipe: Recipe, machine: Machine, precision: str) -> None:
     """Refuse what no strategy would make possible."""
     if recipe.method != "galore":
         return
+    if recipe.model.shape and any(part in recipe.model.shape.family for part in _MIXTURES):
+        raise UserError(EXPERTS_REFUSAL)
     if precision == "fp16":
         raise UserError(
             "method=galore cannot run in fp16: it keeps half-precision weights, and the loss scaler that fp16 needs "
@@ -102,7 +109,7 @@ def _picked(recipe: Recipe, among: list[Weight], patterns: list[str], key: str) 
     try:
         names = matching((each.name for each in among), patterns, key, recipe.smoke)
     except UserError:
-        if recipe.model.shape.family in LISTED_FAMILIES:
+        if recipe.model.shape.family in FAMILIES:
             raise
         return None
     return [each for each in among if each.name in names]
@@ -192,6 +199,6 @@ def notes(recipe: Recipe, precision: str, sharding: str) -> list[str]:
         "freeze": ("freeze.modules", recipe.freeze.modules),
         "galore": ("galore.targets", recipe.galore.targets),
     }.get(recipe.method, ("", None))
-    if patterns and shape.family not in LISTED_FAMILIES:
+    if patterns and shape.family not in FAMILIES:
         notes.append(f"For the {shape.family} architecture, {key} is checked only once the model is loaded.")
     return notes

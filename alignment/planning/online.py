@@ -18,10 +18,6 @@ _CPU_BYTES = GIB / 2
 _LOGIT_COPIES = 4  # In fp32, while a token is drawn.
 
 
-def sequences_per_row(recipe: Recipe) -> int:
-    return recipe.online.samples_per_prompt
-
-
 def cache_room(device: str, capacity_gib: float) -> float:
     return _CPU_BYTES if device == "cpu" else _CARD_SHARE * capacity_gib * GIB
 

@@ -76,7 +76,7 @@ def micro_batches(recipe: Recipe, machine: Machine, sharding: str = "ddp") -> li
 
 
 def checkpointing_options(recipe: Recipe) -> tuple[bool, ...]:
-    if recipe.method == "mezo":  # It keeps no activations.
+    if recipe.method == "mezo":  # It keeps no activations to recompute.
         return (False,)
     return (False, True) if recipe.hw.checkpointing is None else (recipe.hw.checkpointing,)
 

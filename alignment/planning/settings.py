@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from alignment.errors import UserError
 from alignment.planning import hardware, host, methods, online, start
 from alignment.planning.hardware import Machine
+from alignment.planning.weights import FAMILIES
 from alignment.recipe.schema import Recipe
 
-SHARED_PREFIX_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "opt", "gpt2")
+SHARED_PREFIX_FAMILIES = FAMILIES
 _FLASH_MAX_HEAD_DIM = 256
 _DEEPSPEED_CURE = "deepspeed is not installed (pip install 'alignment-recipes[deepspeed]')"
 

@@ -11,8 +11,9 @@ from alignment.errors import UserError
 from alignment.planning.step import layer_linears
 from alignment.recipe.shape import Shape
 
-# Tests hold these to the real architectures. Any other is listed as a Llama, which may be wrong.
-LISTED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "opt", "gpt2")
+# The architectures that take the fast forward pass, and whose weights are listed here. Tests hold both to the real
+# models. Any other is listed as a Llama, which may be wrong.
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "opt", "gpt2")
 
 Sizes = dict[str, tuple[int, ...]]
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from alignment.planning import methods, online, settings, start
+from alignment.planning import methods, settings, start
 from alignment.planning.activations import CPU_HEAD_BLOCK
 from alignment.planning.hardware import Machine
 from alignment.planning.settings import Strategy
@@ -23,7 +23,7 @@ class Choice:
 
 def sequences_per_row(recipe: Recipe) -> int:
     if recipe.is_online:
-        return online.sequences_per_row(recipe)
+        return recipe.online.samples_per_prompt
     return 2 if recipe.stage in ("dpo", "reward") else 1
 
 

@@ -59,6 +59,12 @@ def _above_zero(section: str, values: object, *names: str) -> None:
             raise UserError(f"{section}.{name} is {value}. Set it above 0.")
 
 
+def _refuse_ignored(recipe: "Recipe", why: str, *fields: str) -> None:
+    for name in fields:
+        if name in recipe.trl:
+            raise UserError(f"method={recipe.method} {why}, so it would ignore trl.{name}. Remove it.")
+
+
 def _check_freeze(recipe: "Recipe") -> None:
     freeze, shape = recipe.freeze, recipe.model.shape
     if freeze.last_layers < 0 or not (freeze.last_layers or freeze.modules):
@@ -75,6 +81,7 @@ def _check_freeze(recipe: "Recipe") -> None:
 def _check_galore(recipe: "Recipe") -> None:
     galore = recipe.galore
     _above_zero("galore", galore, "rank", "update_gap", "scale")
+    _refuse_ignored(recipe, "builds its own optimizer", "optim_args")
     if galore.svd not in SVDS:
         raise UserError(f"There is no galore.svd={galore.svd}. {suggest(galore.svd, SVDS)}")
     if galore.targets == []:
@@ -98,6 +105,10 @@ def _check_mezo(recipe: "Recipe") -> None:
             f"method=mezo keeps no optimizer state, so it would ignore train.optimizer={recipe.train.optimizer}. "
             "Set train.optimizer=sgd, which is the step that it takes."
         )
+    _refuse_ignored(recipe, "keeps no optimizer state", "optim_args", "adam_beta1", "adam_beta2")
+    _refuse_ignored(recipe, "keeps no activations", "activation_offloading", "activation_checkpointing_kwargs")
+    if recipe.hw.checkpointing:
+        raise UserError("method=mezo keeps no activations, so there is nothing to recompute. Remove hw.checkpointing.")
     if recipe.trl.get("torch_compile"):
         raise UserError(
             "method=mezo swaps weights in every pass, which a compiled model would miss. Remove trl.torch_compile."

@@ -22,7 +22,7 @@ class Guards(TrainerCallback):
 
     def __init__(self, trainer: StepTrainer) -> None:
         self.trainer = trainer
-        self.skips = self.zero_losses = self.updates = 0
+        self.skips = self.zero_losses = self.updates = self.idle_steps = 0
         self.before: list[Tensor] = []
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
@@ -44,9 +44,12 @@ class Guards(TrainerCallback):
             self._check_zero(step, logs["loss"])
         if step == 1 and self.trainer.uses_reference:
             self._check_reference(logs)
-        self.updates += not skipped and logs["learning_rate"] > 0 and (not online or logs.get("grad_norm", 1) > 0)
+        if not skipped and logs["learning_rate"] > 0:
+            idle = online and logs.get("grad_norm") == 0
+            self.idle_steps += idle
+            self.updates += not idle
         # An online stage has a guard of its own for a reward that never varies.
-        ended = step == state.max_steps and (self.updates or not online)
+        ended = step == state.max_steps and (self.updates or not self.idle_steps)
         if self.before and (self.updates >= STEPS_TO_MOVE or ended):
             self._check_moved(step)
 

@@ -150,7 +150,7 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
         """A forward and backward pass over a `trial_batch`, beside room for the optimizer. It leaves no trace."""
         reserved = self.room_for_state()
         # DeepSpeed would take an optimizer step if this pass counted as the end of one.
-        self.accelerator.sync_gradients = False
+        trl_private.ends_no_step(self)
         self.training_step(self.model_wrapped, batch)
         del reserved
         if not self.is_deepspeed_enabled:

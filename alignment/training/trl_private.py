@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+import torch
 from peft.tuners.trainable_tokens import layer as token_layer
 from transformers import Trainer
 from trl.trainer import dpo_trainer, grpo_trainer, kto_trainer, rloo_trainer
@@ -73,6 +74,42 @@ def keep_token_tables_together(model: Any) -> None:
     It would then shard their one weight twice. Not finding them, it leaves both in the root's group.
     """
     model.get_input_embeddings = model.get_output_embeddings = lambda: None
+
+
+def show_token_tables_again(model: Any) -> None:
+    """Undoes the above, once FSDP has wrapped the model."""
+    for name in ("get_input_embeddings", "get_output_embeddings"):
+        vars(model).pop(name, None)
+
+
+def prepare_without_gradients(trainer: Any) -> None:
+    """Gives the model autocast, and no DDP wrapper or loss scaler. accelerate prepares a model only once."""
+    trainer.accelerator.prepare_model(trainer.model, evaluation_mode=True)
+    if trainer.accelerator.scaler:
+        trainer.accelerator.scaler = torch.amp.GradScaler(enabled=False)
+
+
+def on_device(trainer: Any, batch: dict[str, Any]) -> dict[str, Any]:
+    return trainer._prepare_inputs(batch)
+
+
+def ends_no_step(trainer: Any) -> None:
+    """For a pass outside Trainer's loop, which sets this flag before each of its own."""
+    trainer.accelerator.sync_gradients = False
+
+
+def mend_galore_8bit(optimizer: Any) -> None:
+    """It passes two arguments that bitsandbytes has dropped. They land on these, and would clip updates to nothing."""
+    optimizer.args.max_unorm, optimizer.args.skip_zeros = 0.0, False
+
+
+def step_one_weight(optimizer: Any, weight: torch.Tensor, group: dict[str, Any], state: dict[str, Any]) -> None:
+    """Has one of galore-torch's optimizers update a weight that it was not built with, and keep `state` for it."""
+    optimizer.param_groups, optimizer.state = [group | {"params": [weight]}], {weight: state}
+    # The 8-bit form waits for CUDA after each weight, also where there is none.
+    with contextlib.nullcontext() if weight.is_cuda else mock.patch.object(torch.cuda, "synchronize", lambda: None):
+        optimizer.step()
+    optimizer.param_groups, optimizer.state = [], {}
 
 
 def use_one_card(args: Any) -> None:

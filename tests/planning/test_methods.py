@@ -5,7 +5,7 @@ import pytest
 from alignment.errors import UserError
 from alignment.planning import methods
 from alignment.planning.planner import smaller
-from alignment.planning.weights import LISTED_FAMILIES, listed_weights, matching
+from alignment.planning.weights import FAMILIES, listed_weights, matching
 from alignment.recipe.shape import shape_from_config
 
 LLAMA = "sft model=llama2_7b model.template=zephyr train.max_length=512"
@@ -13,7 +13,7 @@ LAYER = 202_383_360  # Parameters in one layer of Llama-2-7B.
 
 
 @pytest.mark.parametrize("reward", [False, True])
-@pytest.mark.parametrize("family", LISTED_FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_listed_weights_are_the_architectures(family, reward):
     import torch
     from transformers import AutoModelForSequenceClassification
@@ -65,6 +65,10 @@ def test_a_pattern_is_whole_parts_of_a_name():
         ("method=lora hw.devices=2 hw.sharding=device_map", "only method=mezo"),
         ("method=mezo mezo.eps=0", "mezo.eps is 0"),
         ("method=mezo train.optimizer=adamw", "keeps no optimizer state"),
+        ("method=mezo hw.checkpointing=true", "nothing to recompute"),
+        ("method=mezo trl.adam_beta2=0.9", "would ignore trl.adam_beta2"),
+        ("method=galore trl.optim_args=rank", "would ignore trl.optim_args"),
+        ("method=galore model.shape.family=qwen3_moe", "experts are stacked"),
         ("method=mezo loss.type=dft", "own probabilities"),
     ],
 )
@@ -96,7 +100,7 @@ def test_layerwise_galore_fits_7b_on_a_4090_as_published(planned):
 
 
 def test_mezo_needs_little_more_than_the_weights_and_no_scaler(planned):
-    recipe, plan = planned("dpo model=zephyr hw=rtx4090 method=mezo hw.checkpointing=true")
+    recipe, plan = planned("dpo model=zephyr hw=rtx4090 method=mezo")
     assert (plan.fits, plan.precision, plan.checkpointing, plan.deviations) == (True, "fp16", False, [])
     assert plan.memory_gib["gradients"] == plan.memory_gib["optimizer"] == 0
     assert plan.checkpoint_gib == pytest.approx(plan.memory_gib["weights"], abs=0.01)

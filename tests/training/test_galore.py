@@ -6,6 +6,7 @@ import torch
 from galore_torch import GaLoreAdafactor, GaLoreAdamW
 
 from alignment.errors import RunFailed, UserError
+from alignment.models.tiny import tiny_model
 from alignment.planning.planner import choose
 from alignment.training.methods import galore, noise
 from tests.support import STAGES, distance, weights_of
@@ -152,6 +153,11 @@ def test_a_gradient_that_is_not_finite_meets_the_guard_and_not_the_svd(lab):
 def test_every_target_must_match_on_an_unlisted_architecture(lab, tiny):
     with pytest.raises(UserError, match="galore.targets has 'q_proj', which matches nothing"):
         lab.train("sft", *GALORE, "galore.targets=[mlp,q_proj]", f"model.path={tiny('gpt_neox')}")
+
+
+def test_stacked_experts_are_refused_whatever_the_architecture_is_called(lab):
+    with pytest.raises(UserError, match="experts are stacked"):
+        galore.projected_matrices(tiny_model("qwen3_moe"), lab.request("sft", *GALORE).compose())
 
 
 @pytest.mark.slow

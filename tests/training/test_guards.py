@@ -11,7 +11,7 @@ from transformers import TrainerCallback
 from alignment import worker
 from alignment.errors import RunFailed, UserError
 from alignment.files import write_atomically
-from alignment.models import saving
+from alignment.models import loading, saving
 from alignment.models.fingerprint import digest
 from alignment.models.sharded import trainable
 from alignment.runs import Run
@@ -89,6 +89,21 @@ def test_a_scalers_first_skips_are_normal(lab, monkeypatch, optimizer):
 def test_a_scaler_that_keeps_skipping(lab, monkeypatch):
     scaled(lab, monkeypatch, 2.0**100)
     fails(lab, "sft", "train.max_steps=30", match=f"overflowed in {guards.MOST_SKIPS + 1} steps in a row")
+
+
+def test_an_online_run_whose_every_step_is_skipped(lab, monkeypatch):
+    from tests.training.online_support import online_lab
+
+    scaled(lab, monkeypatch, 2.0**100)
+    fails(online_lab(lab), "rloo", "train.max_steps=2", match="Every step was skipped")
+
+
+def test_mezo_in_fp16_steps_without_the_scaler(lab, monkeypatch):
+    scaled(lab, monkeypatch, 2.0**16)
+    monkeypatch.setitem(loading.DTYPES, "fp32", torch.float16)
+    run = lab.train("sft", "method=mezo", "train.lr=1e-4", "eval.enabled=false")
+    assert {value.dtype for value in load_file(run.model / "model.safetensors").values()} == {torch.float16}
+    assert len(run.metrics()) == 3
 
 
 def test_a_loss_of_exactly_zero(lab):

@@ -4,12 +4,16 @@ import inspect
 
 import pytest
 import trl
+from accelerate import Accelerator
 from accelerate.utils import fsdp_utils
+from galore_torch import GaLoreAdafactor, GaLoreAdamW, GaLoreAdamW8bit
 from peft.tuners.trainable_tokens import layer
+from transformers import Trainer
 
 EVERY = (trl.SFTTrainer, trl.RewardTrainer, trl.DPOTrainer, trl.KTOTrainer)
 WITH_REFERENCE = (trl.DPOTrainer, trl.KTOTrainer)
 ONLINE = (trl.RLOOTrainer, trl.GRPOTrainer)
+GALORE = (GaLoreAdamW, GaLoreAdamW8bit, GaLoreAdafactor)
 
 
 @pytest.mark.parametrize(
@@ -34,6 +38,17 @@ ONLINE = (trl.RLOOTrainer, trl.GRPOTrainer)
         ((trl.DPOConfig.n_gpu.fget,), "return self._n_gpu"),
         ((layer.TrainableTokensLayer,), "if check_deepspeed_zero3_enabled():"),
         ((fsdp_utils.fsdp2_prepare_model,), 'getattr(model, "get_input_embeddings"'),
+        ((Accelerator.prepare_model,), 'if getattr(model, "_is_accelerate_prepared", False):'),
+        ((Accelerator.prepare_model,), "model._is_accelerate_prepared = True"),
+        ((Accelerator.prepare_optimizer,), "self.scaler"),
+        ((Trainer,), "inputs = self._prepare_inputs(inputs)"),
+        ((Trainer,), "_set_sync_gradients(do_sync_step)"),
+        ((GaLoreAdamW8bit,), "min_8bit_size, percentile_clipping, block_wise, is_paged=is_paged"),
+        ((GaLoreAdamW8bit.get_config,), "self.args.max_unorm"),
+        ((GaLoreAdamW8bit.get_config,), "self.args.skip_zeros"),
+        ((GaLoreAdamW8bit,), "torch.cuda.synchronize()"),
+        (GALORE, "state = self.state[p]"),
+        (GALORE, 'if "projector" not in state:'),
     ],
 )
 def test_it_is_still_there(places, text):

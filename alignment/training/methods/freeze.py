@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from alignment.training import trl_private
 from alignment.training.trainer import StepTrainer
 
 
@@ -14,6 +15,5 @@ class FreezeSteps(StepTrainer):
 
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
         # The model is wrapped by now. Its tables may have been hidden from FSDP, and TRL's head looks for them.
-        for name in ("get_input_embeddings", "get_output_embeddings"):
-            self.model.__dict__.pop(name, None)
+        trl_private.show_token_tables_again(self.model)
         return super().create_scheduler(*args, **kwargs)

@@ -4,13 +4,11 @@ They keep their state in the dtype of the weight and round each update to it, an
 both. So they work on an fp32 stand-in, which is then rounded stochastically into the weight.
 """
 
-import contextlib
 import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -22,11 +20,11 @@ from tqdm import tqdm
 from alignment.errors import UserError
 from alignment.models.layers import decoder_layers
 from alignment.models.sharded import trainable
-from alignment.planning.methods import UPDATE_BLOCK
+from alignment.planning.methods import EXPERTS_REFUSAL, UPDATE_BLOCK
 from alignment.planning.weights import matching
 from alignment.recipe.method_schema import GALORE_OPTIMIZERS
 from alignment.recipe.schema import Recipe
-from alignment.training import ranks
+from alignment.training import ranks, trl_private
 from alignment.training.methods.noise import Noise
 from alignment.training.trainer import StepTrainer
 
@@ -35,7 +33,9 @@ _OVERSAMPLING, _POWER_ITERATIONS = 10, 2
 
 
 def projected_matrices(model: nn.Module, recipe: Recipe) -> set[Tensor]:
-    named = model.named_parameters(remove_duplicate=False)
+    named = list(model.named_parameters(remove_duplicate=False))
+    if any("expert" in name and parameter.ndim > 2 for name, parameter in named):
+        raise UserError(EXPERTS_REFUSAL)
     matrices = {name: parameter for name, parameter in named if parameter.ndim == 2}
     if recipe.galore.targets:
         names = matching(matrices, recipe.galore.targets, "galore.targets", recipe.smoke)
@@ -54,8 +54,7 @@ def library_optimizer(form: str, args: Any) -> torch.optim.Optimizer:
     if form == "adamw":
         return GaLoreAdamW(nothing, lr=args.learning_rate, no_deprecation_warning=True, **adam)
     optimizer = GaLoreAdamW8bit(nothing, lr=args.learning_rate, **adam)
-    # It passes two arguments that bitsandbytes has dropped. They land on these, and would clip updates to nothing.
-    optimizer.args.max_unorm, optimizer.args.skip_zeros = 0.0, False
+    trl_private.mend_galore_8bit(optimizer)
     return optimizer
 
 
@@ -152,12 +151,7 @@ class Galore(torch.optim.Optimizer):
         """The updated weight, in fp32."""
         wide = weight.detach().float()
         wide.grad = gradient.float()
-        self.library.param_groups, self.library.state = [group | {"params": [wide]}], {wide: state}
-        # The 8-bit form waits for CUDA after each weight, also where there is none.
-        waits = self.form == "adamw_8bit" and not wide.is_cuda
-        with mock.patch.object(torch.cuda, "synchronize", lambda: None) if waits else contextlib.nullcontext():
-            self.library.step()
-        self.library.param_groups, self.library.state = [], {}
+        trl_private.step_one_weight(self.library, wide, group, state)
         return wide.data
 
     def _show_progress(self, step: int, device: torch.device) -> None:

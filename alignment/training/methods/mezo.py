@@ -13,7 +13,7 @@ from datasets import Dataset
 from torch import Tensor, nn
 
 from alignment.models.scoring import Answer
-from alignment.training import ranks
+from alignment.training import ranks, trl_private
 from alignment.training.methods.noise import Noise
 from alignment.training.methods.perturbation import Perturber
 from alignment.training.trainer import Row, StepTrainer
@@ -51,8 +51,6 @@ class MezoSteps(StepTrainer):
         self.held_out: list[Row] = []
         self._waiting: list[Batch] = []
         self._slope = 0.0
-        if self.accelerator.scaler:  # There are no gradients to scale.
-            self.accelerator.scaler = torch.amp.GradScaler(enabled=False)
 
     def hold_out(self, rows: Dataset) -> None:
         if not self.recipe.mezo.eval_steps:
@@ -66,8 +64,7 @@ class MezoSteps(StepTrainer):
         self.perturber = Perturber(self.model)
         self.along_noise = AlongNoise(self.decay_groups(), self.args.learning_rate, self.perturber.numbers)
         self.optimizer = self.along_noise
-        # accelerate prepares a model only once, and this way gives it autocast and no DDP wrapper.
-        self.accelerator.prepare_model(self.model, evaluation_mode=True)
+        trl_private.prepare_without_gradients(self)
         return self.optimizer
 
     def try_pass(self, batch: Batch) -> None:
@@ -109,7 +106,7 @@ class MezoSteps(StepTrainer):
         total = 0.0
         for batch in batches:
             with self.compute_loss_context_manager():
-                total += self.compute_loss(self.model_wrapped, self._prepare_inputs(batch)).item()
+                total += self.compute_loss(self.model_wrapped, trl_private.on_device(self, batch)).item()
         return total
 
     def step_metrics(self) -> dict[str, float]:
