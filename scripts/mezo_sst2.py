@@ -25,7 +25,7 @@ from alignment.runs import Run  # noqa: E402
 PROMPT, WORDS = "{} It was", (" terrible", " great")
 SETTINGS = [
     "model.path=HuggingFaceTB/SmolLM2-135M", "model.template=raw", "method=mezo", "hw.devices=1",
-    "train.global_batch=8", "train.max_length=96", "train.max_steps=360", "train.lr=3e-5", "data.eval_fraction=0",
+    "train.global_batch=8", "train.max_length=96", "train.max_steps=500", "train.lr=3e-5", "data.eval_fraction=0",
     "eval.enabled=false",
 ]  # fmt: skip
 _SENTENCES_PER_PASS = 16
