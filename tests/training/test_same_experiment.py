@@ -12,7 +12,9 @@ from tests.support import ROOT, STAGES, distance, load_plainly, plan_of, weights
 
 # 11 pairs in steps of 5 end with a lone row. KTO's 22 rows in steps of 7 do too.
 BATCH = {"sft": 5, "reward": 5, "dpo": 5, "kto": 7}
-RECORDING = ("trl.adam_beta1=0.0", "train.adam_epsilon=1e-4", "train.max_grad_norm=0.5", "train.weight_decay=0.1")
+# Adam multiplies the rounding of a gradient near 0 by rate over epsilon, and the next step's gradient inherits that.
+ADAM = ("trl.adam_beta1=0.0", "train.adam_epsilon=1e-4", "train.lr=1e-4")
+RECORDING = (*ADAM, "train.max_grad_norm=0.5", "train.weight_decay=0.1")
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="deepspeed is not installed")
 
 
