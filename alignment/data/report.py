@@ -11,6 +11,7 @@ from typing import Any
 from alignment.data.prepare import Prepared
 from alignment.data.tokenizer import Chat
 from alignment.errors import UserError
+from alignment.recipe.eval_schema import FEWEST_PROMPTS
 from alignment.recipe.schema import ONLINE_STAGES
 
 OPEN, CLOSE = "⟦", "⟧"
@@ -22,6 +23,11 @@ def summary_text(prepared: Prepared, chat: Chat, samples: int) -> str:
     summary = prepared.summary
     lines = [*_counts(summary), *_lengths(summary), *_balance(summary)]
     lines += [f"Note      {note.removesuffix('.')}." for note in [*chat.notes, *summary["notes"]]]
+    if 0 < (held := len(prepared.held_prompts() or []) or summary["eval_examples"]) < FEWEST_PROMPTS:
+        lines.append(
+            f"Note      A verdict takes {FEWEST_PROMPTS} held-out prompts, and there are {held}. "
+            "data.eval_fraction or data.eval_rows holds out more."
+        )
     shown = min(samples, len(prepared.train))
     if shown > 0 and summary["stage"] in ONLINE_STAGES:
         lines += ["", "Decoded from the trainer's ids; the model writes the answers."]

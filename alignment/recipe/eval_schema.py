@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from alignment.errors import UserError
 
+FEWEST_PROMPTS = 20  # Held out, for a verdict.
+
 
 @dataclass
 class Eval:
@@ -12,7 +14,7 @@ class Eval:
     rows: int = 2000  # Held-out rows scored, at most.
     prompts: int = 32  # Held-out prompts that both models answer, for KL, length, loops and the judge.
     samples: int = 3  # How many of those replies are printed. 0 samples no replies unless there is a judge.
-    max_new_tokens: int | None = None  # Their limit. Default: twice that of 9 in 10 held-out answers, from 32 to 512.
+    max_new_tokens: int | None = None  # Their limit. Default: twice that of 9 in 10 held-out answers, from 64 to 512.
     temperature: float = 1.0  # Of the replies. KL is that of the models themselves only at 1.
     judge: str | None = None  # A reward run, a sequence classifier, FILE.py:FUNCTION, or an OpenAI-compatible URL.
     judge_label: str | None = None  # The classifier's label that means good, where its name does not say.

@@ -104,7 +104,7 @@ class Recipe:
     trl: dict[str, Any] = field(default_factory=dict)  # Any other field of the stage's TRL config.
     report_to: Any = None  # tensorboard, wandb, or a list of both.
     smoke: bool = False  # Rehearse for two steps on a tiny random model.
-    commits: dict[str, str] = field(default_factory=dict)  # What Hub names resolved to; a run writes them, to repeat it.
+    commits: dict[str, str] = field(default_factory=dict)  # What Hub names resolved to. A run writes them.
     output_dir: str | None = None  # Default: runs/STAGE-MODEL-ID.
 
     @property

@@ -1,8 +1,8 @@
 """The rows and prompts that a model is evaluated on."""
 
 import bisect
-import os
-from collections.abc import Sequence
+import itertools
+import operator
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +17,7 @@ from alignment.results.fit import Labelled, prompt_ids
 
 Ids = tuple[int, ...]
 _OPENING_TOKENS = 8  # Of plain text, which has no prompt, for the model to continue.
-_SHORTEST_LIMIT, _LONGEST_LIMIT = 32, 512
+_SHORTEST_LIMIT, _LONGEST_LIMIT = 64, 512
 
 
 @dataclass
@@ -48,10 +48,11 @@ class StoredPrompts:
         """An SFT row does not say where its prompt ends, since it may be trained on from its first token."""
         if self._stage != "sft":
             return self._by_ids.get(prompt_ids(answer))
-        ids: Sequence[int] = tuple(answer.ids[:-1].tolist())
-        while place := bisect.bisect_right(self._sorted, tuple(ids)):
+        ids = tuple(answer.ids[:-1].tolist())
+        while place := bisect.bisect_right(self._sorted, ids):
             nearest = self._sorted[place - 1]
-            if len(ids := os.path.commonprefix([ids, nearest])) == len(nearest):  # type: ignore[type-var]
+            ids = ids[: sum(itertools.takewhile(bool, map(operator.eq, ids, nearest)))]
+            if ids == nearest:
                 return self._by_ids[nearest]
         return None
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from alignment.recipe.eval_schema import FEWEST_PROMPTS
 from alignment.results.behaviour import Flag
 from alignment.results.bootstrap import Figure
 
-FEWEST_PROMPTS = 20
 # A loop shows in fewer replies than a gain does.
 FEWEST_FOR_FLAGS = 8
 
@@ -50,6 +50,8 @@ def decide(evidence: list[Evidence], flags: list[Flag], replies: int, otherwise:
         return word, " ".join([opening, *(flag.text for flag in flags), said])
     if len(directions) == 2:
         return "inconclusive", f"The measures disagree. {said}"
+    if evidence and all(each.prompts < FEWEST_PROMPTS for each in evidence):
+        said += " Hold more out with data.eval_fraction, or give `alignment eval` other data."
     return {1: "better", -1: "worse", 0: "inconclusive"}[sum(directions)], said
 
 

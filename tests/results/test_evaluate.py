@@ -58,10 +58,11 @@ def test_flipped_training_labels_are_worse(lab, held):
     assert words == ["better", "worse"]
 
 
-def test_too_few_rows_or_none_are_inconclusive(lab):
+def test_too_few_rows_or_none_are_inconclusive(lab, capsys):
     few, none = (result_of(lab.train("dpo", f"data.eval_fraction={share}")) for share in (0.4, 0))
     assert few["accuracy"] == 1 and few["verdict"] == none["verdict"] == "inconclusive"
     assert "too few" in few["reason"] and "data.eval_fraction" in none["reason"]
+    assert capsys.readouterr().out.count("A verdict takes 20 held-out prompts, and there are 4.") == 1
 
 
 @pytest.mark.slow
