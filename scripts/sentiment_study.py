@@ -150,15 +150,10 @@ def plot(runs: dict[str, Any], file: Path) -> None:
     axes.plot(0, start, "o", color="0.3")
     axes.annotate("SFT", (0, start), (7, -4), textcoords="offset points")
     for name, (kl, score) in points.items():
-        colour, marker, offset = {"kto": ("C1", "s", (7, -14)), "rloo": ("C2", "^", (7, -14))}.get(
-            name, ("C0", "o", (-7, 7))
-        )
+        colour, marker = {"kto": ("C1", "s"), "rloo": ("C2", "^")}.get(name, ("C0", "o"))
         across, up = ([[abs(end - each["value"])] for end in each["interval"]] for each in (kl, score))
         axes.errorbar(kl["value"], score["value"], up, across, marker, color=colour, elinewidth=0.7)
-        side = "right" if offset[0] < 0 else "left"
-        axes.annotate(
-            label(name), (kl["value"], score["value"]), offset, textcoords="offset points", color=colour, ha=side
-        )
+        axes.annotate(label(name), (kl["value"], score["value"]), (7, -14), textcoords="offset points", color=colour)
     axes.set(xlabel="KL from the SFT model, nats a continuation", ylabel="Reward: mean probability of positive")
     axes.margins(0.1)
     axes.spines[["top", "right"]].set_visible(False)

@@ -93,6 +93,8 @@ def build(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, data: Prepared
     if trains_part and plan.sharding not in ("zero2", "zero3"):
         for parameter in trainable(trainer.model).values():
             parameter.data = parameter.data.to(torch.float32)
+    if plan.sharding == "zero3" and not fast:
+        _check_head_can_be_gathered(trainer.model.get_output_embeddings(), start)
     trl_private.expose_head_bias(trainer.model)
     if fast:
         accelerate_model(trainer.model, plan.attention, fuse=plan.sharding != "zero3")
@@ -101,3 +103,12 @@ def build(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, data: Prepared
     if hidden_tie:
         trl_private.keep_token_tables_together(trainer.model)
     return Built(trainer, start)
+
+
+def _check_head_can_be_gathered(head: torch.nn.Module | None, start: Start) -> None:
+    """TRL's head gathers one plain weight. With rows for new tokens, the weight is computed from two."""
+    if head is not None and start.new_ids and "weight" not in dict(head.named_parameters(recurse=False)):
+        raise UserError(
+            f"zero3 cannot train the rows of new tokens on the plain padded path ({start.plain_because}). Use "
+            "hw.sharding=fsdp, or a model.template whose markers the model knows."
+        )

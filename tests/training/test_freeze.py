@@ -140,6 +140,13 @@ def test_every_method_is_evaluated_and_exports(lab, stage, method):
 
 
 @pytest.mark.slow
+@needs_deepspeed
+def test_zero3_refuses_new_tokens_on_the_plain_path(lab):
+    with pytest.raises(UserError, match="hw.sharding=fsdp"):
+        lab.train("sft", *LAST, "hw.devices=2", "hw.sharding=zero3", "hw.share_prefixes=false")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sharding", ["ddp", "fsdp", *(pytest.param(name, marks=needs_deepspeed) for name in ("zero2", "zero3"))]
 )
@@ -147,6 +154,7 @@ def test_every_strategy_takes_the_same_steps(lab, tiny, sharding):
     same = (*LAST, "train.adam_epsilon=1e-4", "train.save_steps=2", "eval.enabled=false")
     cases = [("dpo", *same, *PLAIN), ("reward", *same), ("sft", *same)]
     tied = f"model.path={tiny(tie_word_embeddings=True)}"
-    cases += [("sft", *same, tied, f"hw.share_prefixes={shared}") for shared in (True, False)]
+    plain = ("hw.share_prefixes=false", *(PLAIN if sharding == "zero3" else ()))
+    cases += [("sft", *same, tied), ("sft", *same, tied, *plain)]
     for run, case in zip(launched(lab, ("hw.devices=2", f"hw.sharding={sharding}"), cases), cases, strict=True):
         assert distance(weights_of(run), weights_of(lab.train(*case))) < 1e-5
