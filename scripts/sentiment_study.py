@@ -35,8 +35,11 @@ def write_inputs(args: argparse.Namespace) -> None:
         lines = [line.strip() for line in args.sentences.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
     except (OSError, UnicodeError) as error:
         sys.exit(f"Cannot read {args.sentences} as UTF-8 text: {error}")
-    if all(re.match(r"[01]\s", line) for line in lines):
-        lines = [line[1:].strip() for line in lines]
+    labelled = [line[1:].strip() for line in lines if re.match(r"[01]\s", line)]
+    if len(labelled) > len(lines) / 2:
+        if strays := len(lines) - len(labelled):
+            print(f"Leaving out {strays} lines that lack the others' label.", file=sys.stderr)
+        lines = labelled
     random.Random(0).shuffle(lines)
     opening = {line: " ".join(line.split()[:PREFIX_WORDS]) for line in lines if len(line.split()) > PREFIX_WORDS}
     prefixes = list({prefix.lower(): prefix for prefix in opening.values()}.values())
