@@ -101,6 +101,9 @@ def ends_no_step(trainer: Any) -> None:
 def mend_galore_8bit(optimizer: Any) -> None:
     """It passes two arguments that bitsandbytes has dropped. They land on these, and would clip updates to nothing."""
     optimizer.args.max_unorm, optimizer.args.skip_zeros = 0.0, False
+    # Overrides are shared by the process and found by a weight's place, where every weight of ours is the first.
+    optimizer.mng = object.__new__(type(optimizer.mng))
+    optimizer.mng.initialize()
 
 
 def step_one_weight(optimizer: Any, weight: torch.Tensor, group: dict[str, Any], state: dict[str, Any]) -> None:

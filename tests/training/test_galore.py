@@ -56,7 +56,11 @@ def test_steps_are_the_librarys(lab, monkeypatch, name, library, options):
     assert distance(ours, {name: value.detach().double() - start[name] for name, value in named.items()}) < 1e-4
 
 
-def test_the_8_bit_form_follows_adamw_with_state_in_bytes(lab):
+def test_the_8_bit_form_follows_adamw_with_state_in_bytes(lab, monkeypatch):
+    from bitsandbytes.optim import GlobalOptimManager
+
+    # What an earlier 8-bit run in this process leaves behind, for its embedding.
+    monkeypatch.setitem(GlobalOptimManager.get_instance().index2config, (0, 0), {"optim_bits": 32})
     ours, optimizer = stepped(lab, "train.optimizer=adamw_8bit", "galore.rank=32")
     exact, _ = stepped(lab, "galore.rank=32")
     assert all(distance({name: ours[name]}, {name: exact[name]}) < 0.1 for name in exact)
