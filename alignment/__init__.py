@@ -2,8 +2,13 @@
 
 import logging
 import os
+import sys
+
+from alignment.moves import Moves
 
 __version__ = "0.1.0"
+
+sys.meta_path.insert(0, Moves())
 
 # Set before any Hugging Face library is imported, since they read it once.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

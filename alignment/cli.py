@@ -8,12 +8,11 @@ import shlex
 import sys
 
 from alignment import __version__
-from alignment.commands import checking, judging, previewing, training, using
+from alignment.commands import checking, judging, previewing, run_results, training
 from alignment.commands.arguments import Commands
 from alignment.console import printable, quiet_libraries
 from alignment.errors import RunFailed, UserError, suggest
-from alignment.recipe.schema import STAGES
-from alignment.recipe.trl_names import LOSS_TYPES
+from alignment.specs import STAGES
 
 _ARGS = "--args="  # How make hands over ARGS, in one piece.
 
@@ -60,13 +59,11 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="alignment", description="Align an open language model on any hardware.")
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
-    for family in (training, previewing, checking, judging, using):
+    for family in (training, previewing, checking, judging, run_results):
         family.register(Commands(subparsers))
 
     if argv and not argv[0].startswith("-") and argv[0] not in subparsers.choices:
-        stage = next(
-            (stage for stage, losses in LOSS_TYPES.items() if argv[0].lower() in set(losses) - {*STAGES}), None
-        )
+        stage = next((name for name, each in STAGES.items() if argv[0].lower() in set(each.losses) - {*STAGES}), None)
         hint = f"It is a loss: `alignment {stage} loss.type={argv[0].lower()}`." if stage else None
         raise UserError(f"There is no command '{argv[0]}'. {hint or suggest(argv[0], subparsers.choices)}")
     argv = [word for given in argv for word in (_words(given[len(_ARGS) :]) if given.startswith(_ARGS) else [given])]

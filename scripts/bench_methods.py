@@ -18,7 +18,7 @@ from typing import Any
 from alignment.console import quiet_libraries
 from alignment.errors import RunFailed, UserError
 from alignment.recipe.compose import Request
-from alignment.recipe.schema import METHODS
+from alignment.specs import METHODS
 
 SETTINGS = [
     "model.path=HuggingFaceTB/SmolLM2-135M-Instruct", "hw.devices=1", "hw.checkpointing=false", "train.global_batch=4",
@@ -31,8 +31,8 @@ def measure(overrides: list[str]) -> dict[str, Any]:
     import torch
     from transformers import TrainerCallback
 
-    from alignment import jobs, worker
     from alignment.planning.plan import Plan
+    from alignment.running import jobs, worker
 
     ticks: list[float] = []
 

@@ -22,9 +22,9 @@ from typing import Any
 
 import psutil
 
-from alignment import jobs
 from alignment.console import quiet_libraries
 from alignment.recipe.compose import Request
+from alignment.running import jobs
 from alignment.runs import Run
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -56,7 +56,7 @@ def lab(tmp_path, tiny, pairs):
     from tests.support import Lab
 
     if not gc.get_freeze_count():
-        import alignment.worker  # noqa: F401
+        import alignment.running.worker  # noqa: F401
 
         # Every run collects garbage, which would otherwise walk all of torch and transformers each time.
         gc.freeze()

@@ -3,8 +3,8 @@
 import os
 import sys
 
-from alignment import worker
 from alignment.models import speed
+from alignment.running import worker
 
 fuse_layers = speed.fuse_layers
 

@@ -10,10 +10,10 @@ import torch
 from transformers import TrainerCallback
 
 from alignment.models.loading import release_memory
+from alignment.running.worker import work
 from alignment.runs import Run
 from alignment.training import ranks, strategy
 from alignment.training.strategy import check
-from alignment.worker import work
 from scripts.memory_check.live_tensors import LiveTensors
 
 

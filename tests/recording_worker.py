@@ -11,9 +11,9 @@ import torch
 from transformers import TrainerCallback
 
 from alignment.models.sharded import trainable, whole
+from alignment.running.worker import work
 from alignment.runs import Run
 from alignment.training import ranks
-from alignment.worker import work
 
 
 class Recorder(TrainerCallback):

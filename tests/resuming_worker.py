@@ -13,9 +13,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 from transformers import TrainerCallback
 
+from alignment.running.worker import work
 from alignment.runs import Run
 from alignment.training import ranks
-from alignment.worker import work
 
 
 class Mappings(TrainerCallback):

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from alignment import jobs
 from alignment.planning.plan import Plan
 from alignment.recipe.compose import Request
+from alignment.running import jobs
 from alignment.runs import Run
 
 ROOT = Path(__file__).resolve().parents[1]

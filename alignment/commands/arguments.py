@@ -4,6 +4,8 @@ import argparse
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from alignment.errors import UserError
+
 if TYPE_CHECKING:
     from alignment.recipe.compose import Request
 
@@ -16,6 +18,8 @@ class Commands:
         self._subparsers = subparsers
 
     def add(self, name: str, run: Handler, text: str) -> Parser:
+        if name in self._subparsers.choices:
+            raise UserError(f"A stage cannot be called '{name}', which is a command. Give it another name.")
         sub = self._subparsers.add_parser(name, help=text, description=text, allow_abbrev=False)
         sub.set_defaults(run=run)
         return sub

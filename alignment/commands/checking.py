@@ -16,7 +16,7 @@ def register(commands: Commands) -> None:
 
 
 def _selftest(args: argparse.Namespace) -> int:
-    from alignment.jobs import STOPPED
+    from alignment.running.jobs import STOPPED
     from alignment.selftest.session import selftest
 
     stream = sys.stderr if args.json else sys.stdout

@@ -38,7 +38,7 @@ def _eval(args: argparse.Namespace) -> None:
     (run := Run(args.folder)).record()
     with contextlib.redirect_stdout(sys.stderr):
         from alignment.results.evaluation_text import evaluation_text
-        from alignment.results.later import evaluate_again
+        from alignment.results.reevaluation import evaluate_again
 
         result, file = evaluate_again(run, args.overrides, tuple(args.config_dir))
     print(json.dumps(result) if args.json else f"{evaluation_text(result)}\nWritten: {file}")

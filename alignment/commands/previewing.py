@@ -8,7 +8,8 @@ from pathlib import Path
 
 from alignment.commands.arguments import Commands, Handler, Parser, add_config_dirs, add_json, add_recipe, request_of
 from alignment.errors import UserError
-from alignment.recipe.schema import STAGES, Recipe
+from alignment.recipe.schema import Recipe
+from alignment.specs import AUTO, METHODS, STAGES
 
 
 def register(commands: Commands) -> None:
@@ -75,7 +76,7 @@ def _show(args: argparse.Namespace) -> None:
     request = request_of(args)
     recipe = request.compose()
     # The rate and the adapter settings depend on the method that `auto` comes to.
-    print(to_yaml(choose(request.compose)[0] if recipe.method == "auto" else recipe), end="")
+    print(to_yaml(choose(request.compose)[0] if recipe.method == AUTO else recipe), end="")
 
 
 def _list(args: argparse.Namespace) -> None:
@@ -83,7 +84,8 @@ def _list(args: argparse.Namespace) -> None:
 
     groups = Groups(tuple(args.config_dir))
     for group in GROUPS:
-        print(f"{group}: {' '.join(groups.choices(group))}")
+        specs = [name for registry in (STAGES, METHODS) if registry.kind == group for name in registry]
+        print(f"{group}: {' '.join(sorted({*groups.choices(group), *specs}))}")
 
 
 def _doctor(args: argparse.Namespace) -> int:

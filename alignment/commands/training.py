@@ -4,21 +4,12 @@ import argparse
 from pathlib import Path
 
 from alignment.commands.arguments import Commands, add_recipe, request_of
-from alignment.recipe.schema import STAGES
-
-_STAGE_HELP = {
-    "sft": "fine-tune on conversations",
-    "reward": "train a reward model on pairs",
-    "dpo": "align on pairs",
-    "kto": "align on answers marked good or bad",
-    "rloo": "raise a reward on sampled answers, each against the mean of the others",
-    "grpo": "raise a reward on sampled answers, each against its group",
-}
+from alignment.specs import STAGES
 
 
 def register(commands: Commands) -> None:
     for stage in STAGES:
-        sub = commands.add(stage, _train, _STAGE_HELP[stage])
+        sub = commands.add(stage, _train, STAGES[stage].summary)
         sub.set_defaults(stage=stage)
         add_recipe(sub)
         sub.add_argument("--multirun", "-m", action="store_true", help="run every combination of key=a,b values")
@@ -33,23 +24,23 @@ def register(commands: Commands) -> None:
 
 
 def _train(args: argparse.Namespace) -> int:
-    from alignment import by_hand, jobs, slurm, sweeps
+    from alignment.running import jobs, slurm, sweeps, user_launcher
 
     if args.slurm:
         return slurm.write_script(request_of(args), args.slurm, args.multirun)
-    if by_hand.is_launched():
-        return by_hand.train(request_of(args))
+    if user_launcher.is_launched():
+        return user_launcher.train(request_of(args))
     return sweeps.sweep(request_of(args)) if args.multirun else jobs.train(request_of(args))
 
 
 def _pipeline(args: argparse.Namespace) -> int:
-    from alignment import pipeline
+    from alignment.running import pipeline
 
     return pipeline.preview(request_of(args)) if args.plan else pipeline.train(request_of(args))
 
 
 def _download(args: argparse.Namespace) -> None:
-    from alignment import download, pipeline
+    from alignment.running import download, pipeline
 
     if args.stage != "pipeline":
         return download.download(request_of(args))

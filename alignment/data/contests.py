@@ -8,6 +8,7 @@ from alignment.data.layout import MARKS
 from alignment.data.records import Dropped, Malformed, Record, Turn
 from alignment.data.rows import Entry, RowReader, listed
 from alignment.data.values import flag, is_blank, value_at
+from alignment.specs import Rows
 
 Picked = list[tuple[list[Entry], bool | None]]  # For each record, its answers and its label.
 
@@ -26,7 +27,8 @@ class ContestReader(RowReader):
             return [_labelled(self._record(row, group), label) for group, label in picked]
         won, lost = self._outcome(row, answers)
         return [
-            self._record(row, [entries[won], entries[other]]) for other in lost[: 1 if self._stage == "sft" else None]
+            self._record(row, [entries[won], entries[other]])
+            for other in lost[: 1 if self._stage.rows == Rows.CONVERSATIONS else None]
         ]
 
     def _outcome(self, row: Values, answers: list[Any]) -> tuple[int, list[int]]:
@@ -60,9 +62,9 @@ class ContestReader(RowReader):
             scored = [(value if role == "scores" else -value, entry) for value, entry in values if value is not None]
         if not scored:
             raise Dropped("no label")
-        if self._stage == "kto" and role == "labels":
+        if self._stage.rows == Rows.LABELLED and role == "labels":
             return [([entry], bool(value)) for value, entry in scored]
-        if self._stage == "kto" and role == "scores" and self._labels.threshold is not None:
+        if self._stage.rows == Rows.LABELLED and role == "scores" and self._labels.threshold is not None:
             sided = [(value, entry) for value, entry in scored if not self._labels.is_tie(value)]
             if not sided:
                 raise Dropped("tie")
@@ -72,7 +74,7 @@ class ContestReader(RowReader):
         best, worst = max(scored, key=lambda item: item[0]), min(scored, key=lambda item: item[0])
         if best[0] == worst[0]:
             raise Dropped("tie")
-        if len(entries) > 2 and self._stage != "sft":
+        if len(entries) > 2 and self._stage.rows != Rows.CONVERSATIONS:
             self._ledger.note("Of more than two answers, only the best and the worst are used", 1)
         return [([best[1], worst[1]], None)]
 
@@ -86,7 +88,7 @@ class BranchReader(ContestReader):
             walked = [(start[:-1], [start[-1:]])]
         for prompt, answers in walked:
             # Each answer is trained where it is the best of its own fork, and not again as the history of another.
-            if self._stage == "sft":
+            if self._stage.rows == Rows.CONVERSATIONS:
                 shown = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt[len(start) :]]
                 prompt = prompt[: len(start)] + shown
             try:
@@ -109,10 +111,10 @@ class BranchReader(ContestReader):
         for role in ("ranks", "labels", "scores"):
             if key := next((key for key in plain if branches.judge_of(key) == role), None):
                 marks = [(key, each.pop(key, None)) for each in keys]
-                if self._stage != "sft" or len(answers) > 1:
+                if self._stage.rows != Rows.CONVERSATIONS or len(answers) > 1:
                     return self._picked(role, marks, entries)
                 return [(entries, self._labels.verdict(marks) if role == "labels" else None)]
-        if self._stage != "sft":
+        if self._stage.rows != Rows.CONVERSATIONS:
             raise Dropped("no label")
         return [([entry], None) for entry in entries]
 

@@ -16,6 +16,7 @@ from alignment.data.rendering import Form, Renderer, Unaligned, trained_turns
 from alignment.data.template import Tools
 from alignment.data.tokenizer import Chat, adds_bos
 from alignment.recipe.schema import Recipe
+from alignment.specs import Rows
 
 _BATCH_CHARS = 500_000  # Enough text to keep the tokenizer's threads busy, and little memory.
 
@@ -49,7 +50,7 @@ def prompt_room(prompt: int, answer: int, max_length: int, max_prompt_length: in
 
 class Encoder:
     def __init__(self, recipe: Recipe, chat: Chat, ledger: Ledger) -> None:
-        self._stage, self._train, self._data = recipe.stage, recipe.train, recipe.data
+        self._stage, self._train, self._data = recipe.stage_spec, recipe.train, recipe.data
         self._online, self._sample_length = recipe.is_online, recipe.online.max_new_tokens
         self._tokenizer, self._ledger = chat.tokenizer, ledger
         self._renderer = Renderer(chat, "markers" in recipe.data.keep, ledger)
@@ -94,15 +95,19 @@ class Encoder:
             # A closing space is part of an answer's first token in most vocabularies, and is left for it to write.
             return _Draft(record, renderer, [served + "The" * served.endswith(" ")], len(served))
         turns = prompt + answers[0]
-        if self._stage != "reward":  # A reward model writes no reply, and is served the template's own rendering.
-            trained = [turns[i] for i in trained_turns(turns)] if self._stage == "sft" else [a[-1] for a in answers]
+        if not self._stage.is_scorer:  # A reward model writes no reply, and is served the template's own rendering.
+            trained = (
+                [turns[i] for i in trained_turns(turns)]
+                if self._stage.rows == Rows.CONVERSATIONS
+                else [a[-1] for a in answers]
+            )
             renderer = renderer.for_answers(record, trained)
         if renderer is not self._renderer:  # Its prompt may be rendered again, for evaluation.
             record = replace(record, template_args=renderer.template.args)
-        if self._stage == "sft":
+        if self._stage.rows == Rows.CONVERSATIONS:
             return _Draft(record, renderer, [renderer.render(turns, tools)], turns=turns, tools=tools)
         served = renderer.render(prompt, tools, generation=True)
-        form: Form = "whole" if self._stage == "reward" else "answered"
+        form: Form = "whole" if self._stage.is_scorer else "answered"
         texts, faults = [], []
         for answer in answers:
             turns = prompt + answer
@@ -125,7 +130,7 @@ class Encoder:
         for draft in batch:
             own = list(itertools.islice(encodings, len(draft.texts)))
             try:
-                if self._stage == "sft":
+                if self._stage.rows == Rows.CONVERSATIONS:
                     yield from self._conversation(draft, own[0])
                 elif self._online:
                     yield self._prompt(draft, own[0])
@@ -168,7 +173,7 @@ class Encoder:
         truncated = len(prompt) < cut or kept != answers
         if truncated and self._data.overlong == "drop":
             raise Dropped("too long")
-        if self._stage == "reward":
+        if self._stage.is_scorer:
             for answer in kept:
                 while len(answer) > 1 and answer[-1] == self._pad:
                     answer.pop()

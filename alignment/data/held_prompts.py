@@ -15,6 +15,7 @@ from alignment.data.records import Dropped, Ledger, Malformed, Record
 from alignment.data.rendering import trained_turns
 from alignment.data.tokenizer import Chat
 from alignment.recipe.schema import Recipe
+from alignment.specs import STAGES, Rows
 
 MOST_PROMPTS = 5000
 _FILE = "held_prompts.jsonl"
@@ -26,7 +27,7 @@ def as_json(record: Record, stage: str) -> list[str]:
     SFT's prompt ends at the first trained answer to a user. A greeting before that is the same in many rows.
     """
     turns = record.prompt
-    if stage == "sft" and record.answers:
+    if STAGES[stage].rows == Rows.CONVERSATIONS and record.answers:
         whole = record.prompt + record.answers[0]
         asked = next((index for index, turn in enumerate(whole) if turn["role"] == "user"), 0)
         turns = whole[: next((index for index in trained_turns(whole) if index > asked), 0)]

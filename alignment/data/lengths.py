@@ -53,7 +53,7 @@ def estimated_lengths(recipe: Recipe) -> Lengths | None:
     table = np.concatenate(
         [np.resize(sizes, (min(round(rows * most), 10**5), sizes.shape[1])) for rows, sizes in parts]
     )
-    if recipe.stage == "sft" and recipe.train.packing:
+    if recipe.train.packing:
         length = recipe.train.max_length
         total, table = np.ceil(total * table.sum(1).mean() / length), np.array([[0, length]])
     return Lengths(max(1, round(total)), table[:, 0], table[:, 1:], counted=False)

@@ -5,23 +5,25 @@ from dataclasses import replace
 
 from alignment.data.records import Dropped, Ledger, Record, Turn, fingerprint
 from alignment.recipe.data_schema import Data
+from alignment.specs import STAGES, Rows, Stage
 
 
 def for_stage(records: Iterable[Record], stage: str, data: Data, ledger: Ledger) -> Iterator[Record]:
     """Convert the records, and drop those that could teach nothing."""
+    spec = STAGES[stage]
     unpaired: dict[bytes, list[Record]] = {}
     for record in records:
         if data.system is not None and record.prompt and record.prompt[0]["role"] != "system":
             record.prompt = [{"role": "system", "content": data.system}, *record.prompt]
         try:
-            converted = _convert(record, stage, data.keep, ledger)
+            converted = _convert(record, spec, data.keep, ledger)
         except Dropped as reason:
             ledger.drop(record.rows, str(reason), record.where)
             continue
         for one in converted:
             if flaw := _flaw(one, data.keep):
                 ledger.drop(one.rows, flaw, one.where)
-            elif stage in ("dpo", "reward") and len(one.answers) == 1:
+            elif spec.rows == Rows.PAIRS and len(one.answers) == 1:
                 unpaired.setdefault(fingerprint([one.prompt, one.tools, one.template_args, one.held]), []).append(one)
             else:
                 yield one
@@ -29,12 +31,12 @@ def for_stage(records: Iterable[Record], stage: str, data: Data, ledger: Ledger)
     yield from sorted(pairs, key=lambda pair: pair.rows)
 
 
-def _convert(record: Record, stage: str, keep: list[str], ledger: Ledger) -> list[Record]:
+def _convert(record: Record, stage: Stage, keep: list[str], ledger: Ledger) -> list[Record]:
     if len(record.answers) < 2:
-        if stage == "sft" and record.label is False:
+        if stage.rows == Rows.CONVERSATIONS and record.label is False:
             raise Dropped("thumbs-down")
         return [_single(record, 0, record.label) if record.answers else record]
-    if stage == "sft":
+    if stage.rows == Rows.CONVERSATIONS:
         return [_single(record, 0, None)]
     if record.margin == 0 and "ties" not in keep:
         raise Dropped("tie")
@@ -42,9 +44,9 @@ def _convert(record: Record, stage: str, keep: list[str], ledger: Ledger) -> lis
         ledger.note("The chosen answer has the lower score, and is still taken as chosen", 1)
     if record.answers[0] == record.answers[1] and "identical" not in keep and not _is_empty(record.answers[0][-1]):
         raise Dropped("identical answers")
-    if stage == "kto":
+    if stage.rows == Rows.LABELLED:
         return [_single(record, 0, True), _single(record, 1, False)]
-    if stage == "dpo" and any(len(answer) > 1 for answer in record.answers):
+    if stage.ranks_answers and any(len(answer) > 1 for answer in record.answers):
         # Every token after the prompt is trained, and that would include the user's and the tools' turns.
         raise Dropped("the sides differ before the last answer")
     return [record]

@@ -27,6 +27,7 @@ from alignment.errors import UserError
 from alignment.paths import cache_dir
 from alignment.recipe.data_schema import Source, check_data
 from alignment.recipe.schema import Recipe
+from alignment.specs import Rows
 
 _CURES = {
     "too long": "Raise train.max_length, or use data.overlong=truncate.",
@@ -150,14 +151,14 @@ class _Builder:
             store.select(everything, file, columns, chosen)
             summary[f"{split}_examples"] = summary[f"{split}_rows"] = int(chosen.sum())
         side_file = held_prompts.write(prompts, splits["eval"], files[1], recipe, self._chat)
-        if recipe.stage == "sft" and recipe.train.packing:
+        if recipe.train.packing:
             for file, split in zip(files, splits, strict=True):
                 summary[f"{split}_rows"] = store.pack(file, recipe.train.max_length)
         everything.unlink()
         prompts.unlink()
 
         summary |= statistics.describe(catalog, copies > 0, wanted)
-        if recipe.stage == "kto":
+        if recipe.stage_spec.rows == Rows.LABELLED:
             summary |= statistics.class_weights(summary["desirable"], summary["undesirable"], recipe.loss)
             if not evaluating and not (summary["desirable"] and summary["undesirable"]):
                 ledger.note("Every training row has the same label, so nothing shows the model the other kind")
@@ -193,7 +194,9 @@ class _Builder:
                 record = example.record
                 texts = held_prompts.as_json(record, recipe.stage)
                 spool.write("\t".join(texts) + "\n")
-                more = [record.label] if recipe.stage == "kto" else texts[:2] if recipe.is_online else []
+                more = (
+                    [record.label] if recipe.stage_spec.rows == Rows.LABELLED else texts[:2] if recipe.is_online else []
+                )
                 yield [*example.ids, *more, record.rows[0] - first]
 
     def _records(self, source: Source, part: Part, entry: dict[str, Any]) -> Iterator[Record]:

@@ -13,7 +13,7 @@ from alignment.data.prepare import Prepared
 from alignment.data.tokenizer import Chat
 from alignment.errors import UserError
 from alignment.recipe.eval_schema import FEWEST_PROMPTS
-from alignment.recipe.schema import ONLINE_STAGES
+from alignment.specs import STAGES
 
 OPEN, CLOSE = "⟦", "⟧"
 _SHOWN_CHARS = 600
@@ -31,10 +31,10 @@ def summary_text(prepared: Prepared, chat: Chat, samples: int, rehearsal: bool =
             "data.eval_fraction or data.eval_rows holds out more."
         )
     shown = min(samples, len(prepared.train))
-    if shown > 0 and summary["stage"] in ONLINE_STAGES:
+    if shown > 0 and STAGES[summary["stage"]].is_online:
         lines += ["", "Decoded from the trainer's ids; the model writes the answers."]
     elif shown > 0:
-        verb = "scored" if summary["stage"] == "reward" else "trained"
+        verb = "scored" if STAGES[summary["stage"]].is_scorer else "trained"
         lines += ["", f"Decoded from the trainer's ids; what is {verb} stands in {OPEN}brackets{CLOSE}."]
     for index in range(shown):
         lines += ["", *_sample(prepared.train[index], chat)]
@@ -56,7 +56,7 @@ def _counts(summary: dict[str, Any]) -> Iterator[str]:
         yield f"{'Data' if part['split'] == 'train' else 'Held out':<10}{part['name']}{revision}"
     yield f"Shape     {summary['shape']}"
     if unused := list(dict.fromkeys(name for part in summary["sources"] for name in part["unused_columns"])):
-        fate = "left to a reward function" if summary["stage"] in ONLINE_STAGES else "not used"
+        fate = "left to a reward function" if STAGES[summary["stage"]].is_online else "not used"
         yield f"          columns {fate}: {', '.join(unused[:12])}{', ...' if len(unused) > 12 else ''}"
     yield f"Rows      {summary['read']:,} read, {summary['kept']:,} kept, {sum(summary['dropped'].values()):,} dropped"
     for reason, count in summary["dropped"].items():

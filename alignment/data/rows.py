@@ -13,7 +13,7 @@ from alignment.data.records import MAX_ROW_CHARS, Dropped, Ledger, Malformed, Re
 from alignment.data.sample import Sample
 from alignment.data.values import unflatten, value_at
 from alignment.recipe.data_schema import Source
-from alignment.recipe.schema import ONLINE_STAGES
+from alignment.specs import STAGES, Rows
 
 _ANSWER_KEYS = ("response", "answer", "completion", "text", "content", "output", "message")
 _OWN_KEYS = ("reasoning_content", "thinking", "tool_calls")  # Beside a score, `reasoning` is the judge's.
@@ -36,7 +36,7 @@ class RowReader:
         ledger: Ledger,
         thumbs: labels.LabelReader,
     ) -> None:
-        self._layout, self._roles, self._source, self._stage = layout, layout.roles, source, stage
+        self._layout, self._roles, self._source, self._stage = layout, layout.roles, source, STAGES[stage]
         self._ledger, self._labels = ledger, thumbs
         self.parts = Assembler(layout, raw, ledger)
         self.cells = JsonCells(layout, sample, source.parse_json, ledger)
@@ -46,7 +46,7 @@ class RowReader:
     def read(self, row: Values, flat: bool) -> list[Record]:
         annotated = self.parts.annotated = []
         records = self._read(self.cells.decoded(row, flat))
-        if annotated and self._stage == "sft" and self._source.columns.label != "":
+        if annotated and self._stage.rows == Rows.CONVERSATIONS and self._source.columns.label != "":
             for record in records:
                 self._mask_faulted(record)
         for turn in annotated:
@@ -73,7 +73,7 @@ class RowReader:
     def _read(self, row: Values) -> list[Record]:
         if self._layout.shape == "text":
             return [Record([], [], text=turns.text(self.parts.get(row, "text", required=True)))]
-        return self._prompt(row) if self._stage in ONLINE_STAGES else self._pair(row)
+        return self._prompt(row) if self._stage.is_online else self._pair(row)
 
     def _prompt(self, row: Values) -> list[Record]:
         """All that comes before the last answer. Answers are looked at only where they may hold the prompt."""
@@ -85,7 +85,8 @@ class RowReader:
 
     def _record(self, row: Values, entries: Sequence[Entry]) -> Record:
         record = self.parts.record(row, [answer for answer, _ in entries], [trace for _, trace in entries])
-        if self.cells.listed and self._stage in ("dpo", *ONLINE_STAGES) and len(record.answers[0]) > 1:
+        one_turn = self._stage.rows in (Rows.PAIRS, Rows.PROMPTS) and not self._stage.is_scorer
+        if self.cells.listed and one_turn and len(record.answers[0]) > 1:
             # DPO trains every token after the prompt, which must not take in the user's later questions.
             self._ledger.note("The two conversations differ early, so both last answers follow the chosen one's", 1)
             record.prompt = record.prompt + record.answers[0][:-1]

@@ -12,6 +12,7 @@ import numpy as np
 from alignment.data.examples import Example
 from alignment.data.records import Ledger
 from alignment.recipe.schema import Recipe
+from alignment.specs import Rows
 
 
 def _hash(*parts: bytes) -> int:
@@ -23,7 +24,7 @@ def _hash(*parts: bytes) -> int:
 
 def without_twins(examples: Iterable[Example], recipe: Recipe, ledger: Ledger) -> Iterator[Example]:
     """KTO takes a pair apart before it is cut to length. Sides that then read the same would carry both labels."""
-    if recipe.stage != "kto" or "identical" in recipe.data.keep:
+    if recipe.stage_spec.rows != Rows.LABELLED or "identical" in recipe.data.keep:
         yield from examples
         return
     for rows, group in itertools.groupby(examples, key=lambda example: example.record.rows):
@@ -57,9 +58,9 @@ class Catalog:
 
     def accept(self, example: Example, source: int, own_eval: bool) -> bool:
         """Enter the example, unless it repeats an earlier one."""
-        record, stage = example.record, self.recipe.stage
+        record, rows = example.record, self.recipe.stage_spec.rows
         ids = [array("i", part).tobytes() for part in example.ids]
-        label = stage == "kto" and bool(record.label)
+        label = rows == Rows.LABELLED and bool(record.label)
         # A weighted source stands alone: its rows must not give way to copies that have another weight.
         mix = self.recipe.data.mix
         scope = repr((own_eval, record.held, source if mix and mix[source].weight != 1 else None)).encode()
@@ -67,8 +68,8 @@ class Catalog:
         if key in self._seen and "duplicates" not in self.recipe.data.keep:
             self.ledger.drop(record.rows, "duplicate", record.where)
             return False
-        if stage != "sft":
-            opposite = _hash(scope, bytes([stage == "kto" and not label]), ids[0], *ids[:0:-1])
+        if rows != Rows.CONVERSATIONS:
+            opposite = _hash(scope, bytes([rows == Rows.LABELLED and not label]), ids[0], *ids[:0:-1])
             if opposite in self._seen and opposite != key:
                 self.contradictions += 1
                 self.first_contradiction = self.first_contradiction or record.where

@@ -17,7 +17,7 @@ from alignment.data.single_answers import SingleReader
 from alignment.data.values import normal, value_at
 from alignment.errors import UserError
 from alignment.recipe.data_schema import Data, Source
-from alignment.recipe.schema import ONLINE_STAGES
+from alignment.specs import STAGES, Rows
 
 SAMPLE_ROWS = 200
 _SURVEYED_ROWS = 20_000  # Read on after an error, so that its advice fits the file and not only one row.
@@ -37,7 +37,7 @@ class TableReader:
         self._recognised: set[str] = set()
         self._prompt_columns: set[str] = set()
         self._sample: list[dict[str, Any]] = []
-        self._online = stage in ONLINE_STAGES
+        self._online, self._imitates = STAGES[stage].is_online, STAGES[stage].rows == Rows.CONVERSATIONS
         self._reader: RowReader | None = None
         self.layout: Layout | None = None
 
@@ -110,7 +110,7 @@ class TableReader:
         more = ""
         if isinstance(cause, labels.UnknownLabel):
             sum(self._survey(rest))
-            if self._stage == "sft" and self.layout and self.layout.shape == "single":
+            if self._imitates and self.layout and self.layout.shape == "single":
                 more = f" To train on every answer, whatever its label, add {override('columns.label', '')}."
         if not isinstance(self._source, Data) and "data." in str(cause):
             more += " In data.mix, these keys go into the source's own entry, without the leading `data`."
@@ -134,7 +134,7 @@ class TableReader:
         if self._online:
             layout = recognise_prompts(names, rows, columns)
         else:
-            layout = recognise(names, rows, columns, judged=self._stage != "sft")
+            layout = recognise(names, rows, columns, judged=not self._imitates)
         if self.layout and (self.layout.shape, "label" in self.layout.roles) != (layout.shape, "label" in layout.roles):
             raise Unclear(f"the rows change from {self.layout.describe()} to {layout.describe()}. Split the file.")
         sample = Sample(names, rows)

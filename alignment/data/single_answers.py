@@ -7,6 +7,7 @@ from alignment.data.assembly import Values, ends_with_answer, repeats
 from alignment.data.names import leaf, negates
 from alignment.data.records import Dropped, Record, Turn
 from alignment.data.rows import RowReader
+from alignment.specs import Rows
 
 
 class SingleReader(RowReader):
@@ -32,9 +33,9 @@ class SingleReader(RowReader):
             record = parts.record(row, [answer], self._reasoning(row, 1), whole)
         else:
             whole = self._through_copy(row, whole) if has_column else whole
-            if not labelled and self._stage != "sft":
+            if not labelled and self._stage.rows != Rows.CONVERSATIONS:
                 return self._rated_turns(row, parts.opened(row, whole) + whole)
-            if self._stage == "sft" and whole and not ends_with_answer(whole):
+            if self._stage.rows == Rows.CONVERSATIONS and whole and not ends_with_answer(whole):
                 self._ledger.note("Turns after the last answer are left out", 1)
                 while whole and not ends_with_answer(whole):
                     whole.pop()
@@ -58,7 +59,7 @@ class SingleReader(RowReader):
         name, value = cells[0]
         columns = self._source.columns
         negated = bool(columns.ranks) or (negates(name) and not columns.scores)
-        if self._stage in ("dpo", "reward") and is_rating and self._labels.is_rating(value):
+        if self._stage.rows == Rows.PAIRS and is_rating and self._labels.is_rating(value):
             record.score = (labels.rating(value) or 0) * (-1 if negated else 1)
         else:
             record.label = self._labels.thumb(value, negated) if len(cells) == 1 else self._labels.verdict(cells)

@@ -6,14 +6,20 @@ import numpy as np
 
 from alignment.data.selection import Catalog
 from alignment.recipe.schema import Loss
+from alignment.specs import Rows
 
-_PARTS = {"sft": ["conversation"], "kto": ["prompt", "completion"], "rloo": ["prompt"], "grpo": ["prompt"]}
+_PARTS = {
+    Rows.CONVERSATIONS: ["conversation"],
+    Rows.PAIRS: ["prompt", "chosen", "rejected"],
+    Rows.LABELLED: ["prompt", "completion"],
+    Rows.PROMPTS: ["prompt"],
+}
 
 
 def describe(catalog: Catalog, kept: np.ndarray, train_copies: np.ndarray) -> dict[str, Any]:
     """Lengths are those before truncation, since they are what a limit is chosen from."""
-    stage = catalog.recipe.stage
-    parts = _PARTS.get(stage, ["prompt", "chosen", "rejected"])
+    rows = catalog.recipe.stage_spec.rows
+    parts = _PARTS[rows]
     lengths = np.array(catalog.lengths).reshape(-1, len(parts))[kept]
     columns = dict(zip(parts, lengths.T, strict=True))
     if len(parts) > 1:
@@ -31,7 +37,7 @@ def describe(catalog: Catalog, kept: np.ndarray, train_copies: np.ndarray) -> di
     if "chosen" in columns:
         figures["chosen_longer_share"] = float((columns["chosen"] > columns["rejected"]).mean())
         figures["rejected_longer_share"] = float((columns["chosen"] < columns["rejected"]).mean())
-    if stage == "kto":
+    if rows == Rows.LABELLED:
         good = int(train_copies[np.array(catalog.labels, dtype=bool)].sum())
         figures |= {"desirable": good, "undesirable": int(train_copies.sum()) - good}
     return figures

@@ -11,24 +11,22 @@ import numpy as np
 import pyarrow as pa
 
 from alignment.files import file_hash, write_atomically
+from alignment.specs import STAGES, Rows
 
 _IDS = pa.list_(pa.int32())
-_PAIR = [("prompt_ids", _IDS), ("chosen_ids", _IDS), ("rejected_ids", _IDS)]
-_PROMPT = [("prompt_ids", _IDS), ("turns", pa.string()), ("columns", pa.string())]  # The last two are JSON.
 _COLUMNS = {
-    "sft": [("input_ids", _IDS), ("loss_mask", pa.list_(pa.int8()))],
-    "reward": _PAIR,
-    "dpo": _PAIR,
-    "kto": [("prompt_ids", _IDS), ("completion_ids", _IDS), ("label", pa.bool_())],
-    "rloo": _PROMPT,
-    "grpo": _PROMPT,
+    Rows.CONVERSATIONS: [("input_ids", _IDS), ("loss_mask", pa.list_(pa.int8()))],
+    Rows.PAIRS: [("prompt_ids", _IDS), ("chosen_ids", _IDS), ("rejected_ids", _IDS)],
+    Rows.LABELLED: [("prompt_ids", _IDS), ("completion_ids", _IDS), ("label", pa.bool_())],
+    Rows.PROMPTS: [("prompt_ids", _IDS), ("turns", pa.string()), ("columns", pa.string())],  # The last two are JSON.
 }
 _BATCH_ROWS = 512
 _SEAL = "hashes.json"
 
 
 def schema(stage: str, packed: bool = False) -> pa.Schema:
-    return pa.schema([*_COLUMNS[stage], *([("seq_lengths", _IDS)] if packed else []), ("source_row", pa.int64())])
+    own = _COLUMNS[STAGES[stage].rows]
+    return pa.schema([*own, *([("seq_lengths", _IDS)] if packed else []), ("source_row", pa.int64())])
 
 
 def write(path: Path, columns: pa.Schema, rows: Iterable[list[Any]]) -> int:

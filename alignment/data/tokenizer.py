@@ -114,7 +114,7 @@ def make_chat(recipe: Recipe, tokenizer: Any) -> Chat:
     if inherited or recipe.model.template_args:
         _set_args(tokenizer, recipe, inherited, notes)
     stop_ids = list(dict.fromkeys([stop, tokenizer.eos_token_id]))
-    _choose_pad(tokenizer, {*stop_ids, *used}, recipe.stage == "reward", notes)
+    _choose_pad(tokenizer, {*stop_ids, *used}, recipe.stage_spec.is_scorer, notes)
     new_ids = sorted(fresh | set(range(size, len(tokenizer))))
     if new_ids:
         notes.append(f"New to the model, so their rows train: {' '.join(tokenizer.convert_ids_to_tokens(new_ids))}")

@@ -1,11 +1,7 @@
 """The user's own Python function as a scorer."""
 
-import functools
-import importlib
-import importlib.util
 import inspect
 import math
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,35 +9,23 @@ from typing import Any
 from alignment.data.columns import normal
 from alignment.errors import UserError
 from alignment.judging.prompts import Prompt
+from alignment.user_code import import_source
 
 
 def find_function(spec: str, key: str) -> Callable[..., Any]:
     if spec.endswith(".py"):
         raise UserError(f"{key}={spec} names no function. Write {spec}:FUNCTION.")
     source, _, name = spec.rpartition(":")
-    file = Path(source).expanduser().resolve() if source.endswith(".py") else None
-    if file and not file.is_file():
+    if source.endswith(".py") and not Path(source).expanduser().is_file():
         raise UserError(f"There is no file '{source}' for {key}. Check the path.")
     try:
-        module = _run_file(file, file.read_bytes()) if file else importlib.import_module(source)
+        module = import_source(source)
     except Exception as error:  # The user's code can raise anything.
         raise UserError(f"Cannot import {key}={spec}: {type(error).__name__}: {error}. Mend it.") from None
     if not callable(function := getattr(module, name, None)):
         own = [name for name, value in vars(module).items() if inspect.isfunction(value)]
         raise UserError(f"'{source}' has no function '{name}'. It has: {', '.join(own) or 'none'}.")
     return function
-
-
-@functools.cache
-def _run_file(file: Path, content: bytes) -> Any:
-    """Once for each content, since a file may load a model of its own."""
-    name = f"alignment_scorer_{file.stem}"
-    found = importlib.util.spec_from_file_location(name, file)
-    assert found is not None, "the name ends in .py"
-    module = sys.modules[name] = importlib.util.module_from_spec(found)
-    sys.path.append(str(file.parent))  # For the files beside it.
-    exec(compile(content, file, "exec"), vars(module))
-    return module
 
 
 class FunctionScorer:

@@ -19,10 +19,10 @@ from alignment.judging.placement import as_trained, inference_plan
 from alignment.judging.prompts import Prompt
 from alignment.judging.specs import Network, find_network
 from alignment.models.attention_kernels import without_cudnn
-from alignment.models.fit import check_report
 from alignment.models.loading import DTYPES, load_start
 from alignment.models.shared_prefix import obstacle
 from alignment.models.speed import accelerate_model
+from alignment.models.weight_check import check_report
 from alignment.models.weight_files import locate_weights
 from alignment.recipe.data_schema import Data
 from alignment.recipe.origin import Origin

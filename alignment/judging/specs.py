@@ -8,6 +8,7 @@ from alignment.errors import UserError, suggest
 from alignment.judging.functions import find_function
 from alignment.recipe.origin import Origin, resolve_origin
 from alignment.recipe.rewards import names_function
+from alignment.specs import STAGES
 
 _GOOD = ("positive", "pos", "good", "helpful", "safe", "nontoxic", "nottoxic", "polite", "acceptable", "correct")
 
@@ -29,7 +30,7 @@ def check_scorer(spec: str, label: str | None = None, key: str = "eval.judge") -
 
 def is_reward_model(origin: Origin) -> bool:
     if origin.chain:
-        return origin.chain[-1]["stage"] == "reward"
+        return STAGES[origin.chain[-1]["stage"]].is_scorer
     return any(name.endswith("ForSequenceClassification") for name in origin.config.get("architectures") or [])
 
 

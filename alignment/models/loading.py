@@ -21,12 +21,12 @@ from alignment.data.tokenizer import Chat
 from alignment.errors import UserError
 from alignment.models.adapters import Adapter, lora_targets
 from alignment.models.dropout import disable_dropout
-from alignment.models.fit import check_report, dry_run
 from alignment.models.layers import device_map
 from alignment.models.sharded import editing, full_shape, is_packed
 from alignment.models.shared_prefix import obstacle
 from alignment.models.speed import try_hub_kernels
 from alignment.models.subset import freeze_the_rest, hold_in_two_dtypes
+from alignment.models.weight_check import check_report, dry_run
 from alignment.models.weight_files import locate_weights
 from alignment.planning.methods import layers_per_card
 from alignment.planning.plan import Plan
@@ -70,16 +70,17 @@ def load_start(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, training:
     config = load_config(recipe, origin)
     plain_because = plain_path_reason(recipe, config)
     quantization = base_quantization(recipe, origin, plan.precision)
-    stays_quantized = recipe.method in ("qlora", "int8")
+    method = recipe.method_spec
+    stays_quantized = method.bits is not None
     if quantization and not stays_quantized and plan.sharding in ("zero3", "fsdp") and training:
         raise UserError(
             f"method={recipe.method} would dequantize the earlier run's base, which {plan.sharding} cannot do while "
             "it loads. Run `alignment export` on that run, and start from the result."
         )
     # Under DeepSpeed the fp32 copy of a trainable weight lives in the optimizer.
-    fp32_weights = training and recipe.method in ("full", "freeze") and plan.sharding not in ("zero2", "zero3")
+    fp32_weights = training and method.fp32_weights and plan.sharding not in ("zero2", "zero3")
     dtype = torch.float32 if fp32_weights else DTYPES[plan.precision]
-    two_dtypes = fp32_weights and recipe.method == "freeze" and plan.precision != "fp32"
+    two_dtypes = fp32_weights and method.trains_chosen and plan.precision != "fp32"
     if two_dtypes and config.dtype in DTYPES.values() and not (origin.adapter or quantization):
         dtype = config.dtype  # As stored, so that what trains is never rounded on its way to fp32.
     auto_class, config = _auto_class(recipe, config)
@@ -92,7 +93,7 @@ def load_start(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, training:
         options["quantization_config"] = _bitsandbytes(quantization, DTYPES[plan.precision], plan)
     source, revision = locate_weights(origin.base, origin.revision)
     with _explained(origin.base), contextlib.ExitStack() as stack:
-        if training and recipe.method == "qlora" and plan.sharding in ("zero3", "fsdp"):
+        if training and method.bits == 4 and plan.sharding in ("zero3", "fsdp"):
             from alignment.models.split_loading import splitting  # It imports bitsandbytes.
 
             stack.enter_context(splitting(options["quantization_config"], plan))
@@ -127,7 +128,7 @@ def load_start(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, training:
     _set_special_tokens(model, chat)
     if not (training and recipe.train.dropout):
         disable_dropout(model)
-    if training and recipe.method == "freeze":
+    if training and method.trains_chosen:
         freeze_the_rest(model, recipe)
     if two_dtypes:
         on_card = plan.device == "cuda" and plan.sharding != "fsdp"
@@ -166,18 +167,18 @@ def lora_config(recipe: Recipe, start: Start) -> LoraConfig | None:
     tables = [embedding] if head is None or model.config.tie_word_embeddings else [embedding, head]
     rows = {name: start.new_ids for name, layer in model.named_modules() if any(layer is table for table in tables)}
     return LoraConfig(
-        task_type="SEQ_CLS" if recipe.stage == "reward" else "CAUSAL_LM",
+        task_type="SEQ_CLS" if recipe.stage_spec.is_scorer else "CAUSAL_LM",
         r=recipe.lora.r,
         lora_alpha=recipe.lora.alpha,
         lora_dropout=recipe.lora.dropout,
         target_modules=lora_targets(model, recipe.lora.targets),
-        fan_in_fan_out=model.config.model_type == "gpt2" and recipe.method in ("lora", "mezo"),
+        fan_in_fan_out=model.config.model_type == "gpt2" and not recipe.method_spec.bits,
         trainable_token_indices=rows if start.new_ids else None,
     )
 
 
 def _auto_class(recipe: Recipe, config: Any) -> tuple[Any, Any]:
-    if recipe.stage != "reward":
+    if not recipe.stage_spec.is_scorer:
         return AutoModelForCausalLM, config
     config.num_labels = 1
     return AutoModelForSequenceClassification, config

@@ -75,7 +75,7 @@ def rounds_coarsely(recipe: Recipe, precision: str) -> bool:
     """Whether two right ways to compute a pass differ by more than fp32's rounding. 8-bit layers round by the batch."""
     # `trl.tf32`, `trl.torch_compile` and NVIDIA's containers each turn this on.
     tf32 = torch.cuda.is_available() and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return precision != "fp32" or recipe.method == "int8" or tf32
+    return precision != "fp32" or recipe.method_spec.bits == 8 or tf32
 
 
 def choose_route(harness: Harness) -> Outcome:

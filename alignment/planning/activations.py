@@ -1,6 +1,6 @@
 """What one decoder layer and the output head hold, counted tensor by tensor. All figures are bytes."""
 
-from alignment.planning.step import Linear, Step
+from alignment.planning.step_sizes import Linear, Step
 
 HEAD_CHUNK = 512  # Scored tokens in one chunk of our output head.
 CPU_HEAD_BLOCK = 2048  # Words in one block of its logits on CPU.

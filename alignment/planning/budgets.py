@@ -4,7 +4,7 @@ import dataclasses
 
 from alignment.planning import activations, memory, online, settings
 from alignment.planning.hardware import Machine
-from alignment.planning.step import Step
+from alignment.planning.step_sizes import Step
 from alignment.recipe.schema import Recipe
 
 # More tokens in a pass than this bring no speed, only risk. A card is kept busy by the size of the matrices,
@@ -14,7 +14,6 @@ _GPU_ELEMENTS = 2**26
 _GPU_TOKENS = 65536
 # On the fast path only the last hidden states are padded. This many slots a token stay within the memory estimate.
 SLOTS_TO_A_TOKEN = 4
-_LOSSES_ACROSS_ROWS = ("aot", "aot_unpaired", "sft")
 
 
 def most_tokens(recipe: Recipe, machine: Machine) -> int:
@@ -24,7 +23,7 @@ def most_tokens(recipe: Recipe, machine: Machine) -> int:
 
 def losses_across_rows(recipe: Recipe) -> list[str]:
     """Those whose value depends on which rows share a pass."""
-    return [name for name in recipe.loss_types if name in _LOSSES_ACROSS_ROWS and recipe.stage == "dpo"]
+    return [name for name in recipe.loss_types if name in recipe.stage_spec.losses_across_rows]
 
 
 def training_tokens(recipe: Recipe, step: Step) -> int | None:
@@ -41,7 +40,7 @@ def reference_tokens(recipe: Recipe, machine: Machine, step: Step) -> int | None
 
     None where the reference takes the training passes. 8-bit layers round by the whole pass, so there it has to.
     """
-    if recipe.stage not in ("dpo", "kto") or recipe.method == "int8" or not training_tokens(recipe, step):
+    if not recipe.stage_spec.reference or recipe.method_spec.bits == 8 or not training_tokens(recipe, step):
         return None
     room = max(each.terms["activations"] + each.terms["head"] for each in memory.moments(step))
 

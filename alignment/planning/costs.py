@@ -5,13 +5,12 @@ import math
 from alignment.planning.hardware import PROCESS_GIB, Machine
 from alignment.planning.host import GIB
 from alignment.planning.memory import Estimate
-from alignment.planning.step import Step
+from alignment.planning.step_sizes import Step
 from alignment.recipe.schema import Recipe
 
 # The share of the arithmetic peak that a step is assumed to reach. Round figures, not measurements.
 _UTILIZATION = {"cuda": 0.35, "cpu": 0.7}
 _FP32_SHARE_OF_PEAK = 1 / 8  # Without tensor cores.
-_SLOWDOWN = {"qlora": 1.3, "int8": 2.0}
 _OFFLOAD_SLOWDOWN = 2.0
 
 # malloc keeps freed tensors' pages and cannot always reuse them. docs/memory.md has the measurements.
@@ -80,12 +79,13 @@ def step_seconds(recipe: Recipe, step: Step, passes: int, machine: Machine) -> f
     # In forward passes: the backward pass costs one for inputs and one more for weights that train.
     reached = 1 - step.lowest_layer / shape.layers
     backward = reached * (1 + step.checkpointing) + (0 if step.rank else step.trainable / step.parameters)
-    work = 1 + (1 if step.perturbation else backward) + (recipe.stage == "kto")
-    reference_passes = {"dpo": 1, "kto": 2}.get(recipe.stage, 0) / max(1.0, recipe.train.epochs)
+    stage = recipe.stage_spec
+    work = 1 + (1 if step.perturbation else backward) + stage.scores_mismatched
+    reference_passes = stage.reference * (1 + stage.scores_mismatched) / max(1.0, recipe.train.epochs)
     rate = machine.tflops * 1e12 * _UTILIZATION[machine.device]
     if machine.is_cpu:
         rate /= machine.devices
     elif step.compute == 4:
         rate *= _FP32_SHARE_OF_PEAK
-    slowdown = _SLOWDOWN.get(recipe.method, 1.0) * (_OFFLOAD_SLOWDOWN if step.offload else 1.0)
+    slowdown = recipe.method_spec.slowdown * (_OFFLOAD_SLOWDOWN if step.offload else 1.0)
     return forward * (work + reference_passes) * slowdown / rate

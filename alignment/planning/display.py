@@ -30,7 +30,7 @@ def plan_text(recipe: Recipe, plan: Plan) -> str:
         "time": "no estimate, since sampling decides it" if recipe.is_online else _time(plan),
     }
     memory = {name: f"{size:7.2f}" for name, size in plan.memory_gib.items()}
-    if recipe.stage in ("dpo", "kto"):
+    if recipe.stage_spec.reference:
         passes = f", {plan.reference_tokens:,} tokens at a time" if plan.reference_tokens else ""
         memory["reference"] += f"  scored before step 1{passes}; no second model is held"
     memory["peak"] = f"{plan.peak_gib:7.2f}"

@@ -7,7 +7,7 @@ own maximum would refuse plans that fit.
 from dataclasses import dataclass
 
 from alignment.planning import activations, methods
-from alignment.planning.step import Step
+from alignment.planning.step_sizes import Step
 
 TERMS = ("weights", "gradients", "optimizer", "activations", "head", "reference", "buffers")
 _FP32 = 4

@@ -4,11 +4,11 @@ import dataclasses
 import math
 
 from alignment.errors import UserError
-from alignment.planning import memory, start
+from alignment.planning import earlier_run, memory
 from alignment.planning.hardware import Machine
 from alignment.planning.host import GIB
 from alignment.planning.memory import Estimate
-from alignment.planning.step import Step
+from alignment.planning.step_sizes import Step
 from alignment.recipe.rewards import STAND_IN, reward_parameters
 from alignment.recipe.schema import Recipe
 
@@ -99,7 +99,7 @@ def _check_vllm(recipe: Recipe, machine: Machine) -> None:
     assert shape is not None
     if machine.is_cpu:
         raise UserError("online.vllm=true needs a GPU. Leave it out, or choose a card with hw=.")
-    if start.frozen_adapter_bytes(recipe):
+    if earlier_run.frozen_adapter_bytes(recipe):
         raise UserError(
             "vLLM would sample without the earlier run's adapter. Start from that run's `alignment export`, or set "
             "online.vllm=false."

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from alignment.errors import UserError
-from alignment.planning import budgets, costs, hardware, methods, online, refusal, settings, start, timing
+from alignment.planning import budgets, costs, earlier_run, hardware, methods, online, refusal, settings, timing
 from alignment.planning.hardware import Machine
 from alignment.planning.host import GIB
 from alignment.planning.plan import Plan
@@ -15,9 +15,7 @@ from alignment.planning.workload import Choice, accumulation
 from alignment.recipe import published
 from alignment.recipe.identity import experiment_id
 from alignment.recipe.schema import Recipe
-
-AUTO_METHODS = ("full", "lora", "qlora")
-_METHOD_NAMES = {"lora": "LoRA", "qlora": "QLoRA (LoRA on 4-bit weights)"}
+from alignment.specs import AUTO, METHODS
 
 
 def choose(compose: Callable[[str | None], Recipe], rows: int | None = None) -> tuple[Recipe, Plan]:
@@ -28,7 +26,7 @@ def choose(compose: Callable[[str | None], Recipe], rows: int | None = None) -> 
     """
     asked = compose(None)
     machine = hardware.resolve(asked.hw)
-    if asked.method == "auto":
+    if asked.method == AUTO:
         recipe, outcome, lost = _first_method_that_fits(compose, machine)
     elif obstacle := settings.method_obstacle(asked.method, machine):
         raise UserError(obstacle)
@@ -36,10 +34,10 @@ def choose(compose: Callable[[str | None], Recipe], rows: int | None = None) -> 
         recipe, outcome, lost = asked, search(asked, machine), {}
     plan = _plan(recipe, machine, outcome.best, costs.steps(recipe, rows or approximate_rows(recipe)))
     plan.reasons = lost | outcome.reasons
-    if asked.method == "auto" and recipe.method != "full":
+    if recipe.method_spec != asked.method_spec:
         plan.deviations.insert(
             0,
-            f"method: {_METHOD_NAMES[recipe.method]} in place of full tuning, which does not fit; "
+            f"method: {recipe.method_spec.title} in place of full tuning, which does not fit; "
             f"rank {recipe.lora.r}, learning rate {recipe.train.lr:g}",
         )
     if not plan.fits:
@@ -50,7 +48,8 @@ def choose(compose: Callable[[str | None], Recipe], rows: int | None = None) -> 
 def _first_method_that_fits(
     compose: Callable[[str | None], Recipe], machine: Machine
 ) -> tuple[Recipe, Outcome, dict[str, str]]:
-    *earlier, last = (method for method in AUTO_METHODS if not settings.method_obstacle(method, machine))
+    automatic = (name for name, method in METHODS.items() if method.automatic)
+    *earlier, last = (method for method in automatic if not settings.method_obstacle(method, machine))
     lost: dict[str, str] = {}
     for method in earlier:
         recipe = compose(method)
@@ -133,14 +132,14 @@ def _plan(recipe: Recipe, machine: Machine, trial: Trial, steps: int | None) -> 
 def _deviations(recipe: Recipe, machine: Machine, choice: Choice) -> list[str]:
     deviations = published.deviations(recipe) + (online.deviations(recipe, machine) if recipe.is_online else [])
     deviations += methods.deviations(recipe)
-    if settings.precision(recipe, machine) == "fp16" and recipe.method != "mezo":
+    if settings.precision(recipe, machine) == "fp16" and recipe.method_spec.gradients:
         cause = "as hw.precision asks" if machine.reaches(hardware.BF16_CAPABILITY) else f"which {machine.card} lacks"
         deviations.append(f"precision: fp16 with a loss scaler in place of bf16, {cause}")
-    keeps_fp32 = recipe.method in ("full", "freeze") and not choice.strategy.sharding.startswith("zero")
+    keeps_fp32 = recipe.method_spec.fp32_weights and not choice.strategy.sharding.startswith("zero")
     if (
         (precision := settings.precision(recipe, machine)) != "fp32"
         and not keeps_fp32
-        and start.has_trained_base(recipe, precision)
+        and earlier_run.has_trained_base(recipe, precision)
     ):
         deviations.append(
             f"start: the earlier run's weights are rounded to {precision} as they load, which loses part of a "

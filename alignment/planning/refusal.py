@@ -38,7 +38,7 @@ def explain(recipe: Recipe, machine: Machine, leanest: Trial, compose: Callable[
     nearest = [
         *_without_pins(recipe, machine),
         *_more_devices(recipe, machine),
-        *_other_galore(recipe, machine),
+        *recipe.method_spec.leaner_forms(recipe, lambda other: _fit(other, machine)),
         *_other_method(recipe, machine, compose),
         *_shorter(recipe, machine),
         *_larger_card(recipe, machine),
@@ -87,31 +87,8 @@ def _more_devices(recipe: Recipe, machine: Machine) -> Iterator[str]:
             return
 
 
-def _other_galore(recipe: Recipe, machine: Machine) -> Iterator[str]:
-    """GaLore's leaner forms. The layer-wise one takes a step in one pass, so it may need a smaller batch."""
-    if recipe.method != "galore":
-        return
-    if recipe.train.optimizer == "adamw":
-        in_8_bits = dataclasses.replace(recipe, train=dataclasses.replace(recipe.train, optimizer="adamw_8bit"))
-        if how := _fit(in_8_bits, machine):
-            yield f"train.optimizer=adamw_8bit, which changes the experiment ({how})"
-    whole = dataclasses.replace(recipe, galore=dataclasses.replace(recipe.galore, layerwise=False))
-    if recipe.galore.layerwise and (how := _fit(whole, machine)):
-        yield f"galore.layerwise=false, which can add up several passes ({how})"
-    layerwise = dataclasses.replace(recipe, galore=dataclasses.replace(recipe.galore, layerwise=True))
-    batch = recipe.train.global_batch
-    while batch:
-        if how := _fit(
-            dataclasses.replace(layerwise, train=dataclasses.replace(recipe.train, global_batch=batch)), machine
-        ):
-            yield f"galore.layerwise=true train.global_batch={batch}, which changes the experiment ({how})"
-            return
-        batch //= 2
-
-
 def _other_method(recipe: Recipe, machine: Machine, compose: Callable[[str | None], Recipe]) -> Iterator[str]:
-    leaner = ["lora", "qlora"] if recipe.method in ("full", "freeze", "galore") else ["qlora"]
-    for method in (each for each in leaner if each != recipe.method):
+    for method in recipe.method_spec.leaner:
         if how := _fit(compose(method), machine):
             yield f"method={method}, which changes the experiment ({how})"
             return

@@ -8,6 +8,7 @@ import yaml
 from alignment.paths import shipped
 from alignment.recipe.data_schema import Source
 from alignment.recipe.schema import Recipe
+from alignment.specs import Rows
 
 _SAMPLE_BYTES = 2**24  # Lines in the rest of a larger file are taken to be as long as in this much.
 
@@ -23,7 +24,7 @@ def approximate_rows(recipe: Recipe) -> int | None:
             return None
         rows, paired = size
         held_out = 0 if source.eval_split or source.eval_path else recipe.data.eval_fraction
-        sides = 2 if paired and recipe.stage == "kto" else 1
+        sides = 2 if paired and recipe.stage_spec.rows == Rows.LABELLED else 1
         total += min(rows, source.first_rows or rows) * (1 - held_out) * source.weight * sides
     return round(total) or None
 

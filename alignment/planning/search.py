@@ -8,7 +8,7 @@ from alignment.planning.host import GIB
 from alignment.planning.memory import Estimate, estimate
 from alignment.planning.methods import is_layerwise
 from alignment.planning.settings import Strategy
-from alignment.planning.step import Step
+from alignment.planning.step_sizes import Step
 from alignment.planning.workload import Choice, accumulation, build_step, sequences_per_row
 from alignment.recipe.schema import Recipe
 
@@ -69,7 +69,7 @@ def micro_batches(recipe: Recipe, machine: Machine, sharding: str = "ddp") -> li
 
 
 def checkpointing_options(recipe: Recipe) -> tuple[bool, ...]:
-    if recipe.method == "mezo":  # It keeps no activations to recompute.
+    if not recipe.method_spec.gradients:  # It keeps no activations to recompute.
         return (False,)
     return (False, True) if recipe.hw.checkpointing is None else (recipe.hw.checkpointing,)
 

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from alignment.errors import UserError
-from alignment.planning import hardware, host, methods, online, start
+from alignment.planning import earlier_run, hardware, host, methods, online
 from alignment.planning.hardware import Machine
 from alignment.planning.weights import FAMILIES
 from alignment.recipe.schema import Recipe
+from alignment.specs import METHODS
 
 SHARED_PREFIX_FAMILIES = FAMILIES
 _FLASH_MAX_HEAD_DIM = 256
@@ -59,7 +60,7 @@ def precision(recipe: Recipe, machine: Machine) -> str:
 def prefers_fp16(recipe: Recipe) -> bool:
     """MeZO has no gradients to underflow, and its small differences need the three more bits. Gemma overflows."""
     assert recipe.model.shape is not None
-    return recipe.method == "mezo" and not recipe.model.shape.family.startswith("gemma")
+    return not recipe.method_spec.gradients and not recipe.model.shape.family.startswith("gemma")
 
 
 def attention(recipe: Recipe, machine: Machine) -> str:
@@ -91,13 +92,10 @@ def shares_prefixes(recipe: Recipe) -> bool:
 
 def method_obstacle(method: str, machine: Machine) -> str | None:
     """Why this card cannot run the method at any size, and what to use."""
-    needs = {
-        "int8": (hardware.INT8_CAPABILITY, "method=qlora, whose 4-bit weights are smaller too"),
-        "qlora": (hardware.FOUR_BIT_CAPABILITY, "method=lora"),
-    }
-    if machine.is_cpu or method not in needs or machine.reaches(needs[method][0]):
+    needs = METHODS[method].needs
+    if machine.is_cpu or not needs or machine.reaches(needs[0]):
         return None
-    capability, instead = needs[method]
+    capability, instead = needs
     return f"method={method} needs compute capability {capability}, which {_card(machine)} lacks. Use {instead}."
 
 
@@ -109,9 +107,7 @@ def strategy_obstacle(strategy: Strategy, recipe: Recipe, machine: Machine) -> s
         return "this GPU's memory is the host's RAM, so offload frees nothing"
     if obstacle := methods.obstacle(recipe, machine, strategy.sharding):
         return obstacle
-    if strategy.sharding in ("zero3", "fsdp") and recipe.method == "int8":
-        return "8-bit weights cannot be sharded, as those of method=qlora can"
-    if strategy.sharding in ("zero3", "fsdp") and start.dequantizes(recipe):
+    if strategy.sharding in ("zero3", "fsdp") and earlier_run.dequantizes(recipe):
         return "it cannot dequantize the earlier run's base while loading; start from that run's `alignment export`"
     if strategy == Strategy("fsdp", offload=True) and not _fsdp_can_offload(recipe, machine):
         return "fsdp offloads only the weights of method=qlora, on several devices; zero2 and zero3 offload any"
@@ -121,7 +117,7 @@ def strategy_obstacle(strategy: Strategy, recipe: Recipe, machine: Machine) -> s
 
 
 def _fsdp_can_offload(recipe: Recipe, machine: Machine) -> bool:
-    return recipe.method == "qlora" and machine.world_size > 1
+    return recipe.method_spec.bits == 4 and machine.world_size > 1
 
 
 def strategies(recipe: Recipe, machine: Machine) -> tuple[list[Strategy], dict[str, str]]:
@@ -139,7 +135,7 @@ def strategies(recipe: Recipe, machine: Machine) -> tuple[list[Strategy], dict[s
             continue
         if strategy == Strategy("fsdp", offload=True) and len(allowed) > 1 and not _fsdp_can_offload(recipe, machine):
             continue
-        if strategy.sharding == "device_map" and recipe.method != "mezo" and hw.sharding is None:
+        if strategy.sharding == "device_map" and recipe.method_spec.gradients and hw.sharding is None:
             continue
         if machine.world_size == 1 and not strategy.offload and strategy.sharding not in ("none", hw.sharding):
             continue

@@ -8,7 +8,7 @@ from dataclasses import astuple, dataclass
 from fnmatch import fnmatchcase
 
 from alignment.errors import UserError
-from alignment.planning.step import layer_linears
+from alignment.planning.step_sizes import layer_linears
 from alignment.recipe.shape import Shape
 
 # The architectures that take the fast forward pass, and whose weights are listed here. Tests hold both to the real

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from alignment.planning import methods, settings, start
+from alignment.planning import earlier_run, methods, settings
 from alignment.planning.activations import CPU_HEAD_BLOCK
 from alignment.planning.hardware import FLASH_CAPABILITY, Machine
 from alignment.planning.settings import Strategy
-from alignment.planning.step import ALIASES, Step, layer_linears
+from alignment.planning.step_sizes import ALIASES, Step, layer_linears
 from alignment.recipe.schema import Recipe
+from alignment.specs import Rows
 
 # Only the tokenizer could say whether the model knows these formats' markers. They are taken to be new.
 _TEMPLATES_WITH_MARKERS = ("chatml", "chatml_bos", "llama3", "gemma")
@@ -24,7 +25,7 @@ class Choice:
 def sequences_per_row(recipe: Recipe) -> int:
     if recipe.is_online:
         return recipe.online.samples_per_prompt
-    return 2 if recipe.stage in ("dpo", "reward") else 1
+    return 2 if recipe.stage_spec.rows == Rows.PAIRS else 1
 
 
 def accumulation(recipe: Recipe, machine: Machine, micro_batch: int, sharding: str = "ddp") -> int:
@@ -50,7 +51,7 @@ def optimizer_scratch(name: str, machine: Machine) -> float:
 
 
 def quantization_of(recipe: Recipe) -> str | None:
-    return {"int8": "int8", "qlora": "4bit_double" if recipe.quant.double else "4bit"}.get(recipe.method)
+    return {None: None, 8: "int8", 4: "4bit_double" if recipe.quant.double else "4bit"}[recipe.method_spec.bits]
 
 
 def _targets(recipe: Recipe) -> tuple[str, ...] | None:
@@ -69,7 +70,7 @@ def build_step(recipe: Recipe, machine: Machine, choice: Choice) -> Step:
     compute = 4 if settings.precision(recipe, machine) == "fp32" else 2
     deepspeed = choice.strategy.sharding.startswith("zero")
     shares, sdpa = settings.shares_prefixes(recipe), settings.attention(recipe, machine) == "sdpa"
-    sharding, tunes_all = choice.strategy.sharding, recipe.method == "full"
+    sharding, tunes_all = choice.strategy.sharding, recipe.method_spec.all_in_fp32
     capped = recipe.model.shape.family in _SOFT_CAPPED
     # Of the fast path's kernels only the memory-efficient one does not, which serves older GPUs, fp32 and dropout.
     has_varlen = machine.reaches(FLASH_CAPABILITY) and compute == 2 and not recipe.train.dropout
@@ -81,15 +82,14 @@ def build_step(recipe: Recipe, machine: Machine, choice: Choice) -> Step:
         compute=compute,
         weight=4 if tunes_all and not deepspeed else compute,
         quantization=quantization_of(recipe),
-        packs_matrices=recipe.method == "qlora",
+        packs_matrices=recipe.method_spec.bits == 4,
         sums_in_fp32=True,
         rank=recipe.lora.r if recipe.uses_adapter else 0,
         targets=_targets(recipe),
         adapter=compute if deepspeed else 4,
-        frozen_adapter=start.frozen_adapter_bytes(recipe, compute),
+        frozen_adapter=earlier_run.frozen_adapter_bytes(recipe, compute),
         adapter_dropout=recipe.lora.dropout > 0,
-        token_rows=(recipe.uses_adapter or recipe.method == "freeze")
-        and recipe.model.template in _TEMPLATES_WITH_MARKERS,
+        token_rows=recipe.has_frozen_weights and recipe.model.template in _TEMPLATES_WITH_MARKERS,
         autocast=compute < 4 and not deepspeed,
         optimizer_state=optimizer_state(recipe.train.optimizer),
         embedding_state=optimizer_state(recipe.train.optimizer, embedding=True),
@@ -97,7 +97,7 @@ def build_step(recipe: Recipe, machine: Machine, choice: Choice) -> Step:
         accumulates=accumulation(recipe, machine, choice.micro_batch, sharding) > 1,
         checkpointing=choice.checkpointing,
         fused_layers=shares and sharding != "zero3",
-        head="score" if recipe.stage == "reward" else "chunked" if shares and machine.is_cpu else "tiled",
+        head="score" if recipe.stage_spec.is_scorer else "chunked" if shares and machine.is_cpu else "tiled",
         head_block=CPU_HEAD_BLOCK if machine.is_cpu else None,
         joins_rows=sdpa and shares and (machine.is_cpu or capped),
         repeats_keys=sdpa and not (shares and takes_grouped_keys),

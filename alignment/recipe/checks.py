@@ -9,9 +9,8 @@ from alignment.recipe import trl_names, trl_values
 from alignment.recipe.data_schema import check_data
 from alignment.recipe.eval_schema import check_eval
 from alignment.recipe.hardware_schema import check_hardware
-from alignment.recipe.method_schema import check_method
-from alignment.recipe.online_schema import check_online
-from alignment.recipe.schema import METHODS, Recipe, listed
+from alignment.recipe.schema import Recipe, listed
+from alignment.specs import AUTO, METHODS, Rows
 
 _POSITIVE = (
     "train.global_batch train.lr train.epochs train.max_steps train.max_length train.max_prompt_length "
@@ -20,7 +19,6 @@ _POSITIVE = (
 )
 _NOT_NEGATIVE = "train.warmup_steps train.weight_decay train.max_grad_norm train.seed"
 _FRACTIONS = {"train.warmup_ratio": 1.0, "lora.dropout": 1.0, "loss.label_smoothing": 0.5}
-_SMOOTHED_LOSSES = {"exo_pair", "robust", "aot", "aot_unpaired", "udpo"}
 
 
 def check_recipe(recipe: Recipe) -> None:
@@ -33,9 +31,10 @@ def check_recipe(recipe: Recipe) -> None:
     check_eval(recipe.eval)
     check_method(recipe)
     check_online(recipe)
+    recipe.stage_spec.check(recipe)
     trl_values.check_values(recipe.trl)
     trl_values.check_schedule(recipe.train.schedule, recipe.train.lr, recipe.trl)
-    if recipe.train.packing and recipe.stage != "sft":
+    if recipe.train.packing and recipe.stage_spec.rows != Rows.CONVERSATIONS:
         raise UserError(f"train.packing is for sft; {recipe.stage} computes no padding anyway. Remove it.")
     if recipe.lora.targets == []:
         raise UserError("lora.targets is empty, so nothing would train. Remove it to adapt every linear layer.")
@@ -53,7 +52,7 @@ def _one_of(key: str, value: Any, known: Sequence[str]) -> None:
 
 
 def _check_choices(recipe: Recipe) -> None:
-    _one_of("method", recipe.method, ["auto", *METHODS])
+    _one_of("method", recipe.method, [AUTO, *METHODS])
     _one_of("train.schedule", recipe.train.schedule, trl_names.SCHEDULES)
     _one_of("train.optimizer", recipe.train.optimizer, ["adamw", *trl_names.OPTIMIZERS])
     _one_of("quant.type", recipe.quant.type, ["nf4", "fp4"])
@@ -83,33 +82,81 @@ def _check_numbers(recipe: Recipe) -> None:
 
 
 def _check_loss(recipe: Recipe) -> None:
-    loss, types = recipe.loss, recipe.loss_types
+    loss, types, stage = recipe.loss, recipe.loss_types, recipe.stage_spec
     for name in types or ["null"]:
-        _one_of("loss.type", name, trl_names.LOSS_TYPES[recipe.stage])
-    if len(types) > 1 and recipe.stage != "dpo":
+        _one_of("loss.type", name, stage.losses)
+    if len(types) > 1 and not stage.combines_losses:
         raise UserError(f"Only dpo combines several losses. Give {recipe.stage} one loss.type.")
-    if loss.weights is not None and (recipe.stage != "dpo" or len(loss.weights) != len(types)):
+    if loss.weights is not None and (not stage.combines_losses or len(loss.weights) != len(types)):
         raise UserError(f"loss.weights is for dpo, and needs one weight for each of loss.type={types}.")
     if loss.weights and not (all(0 <= weight < math.inf for weight in loss.weights) and any(loss.weights)):
         raise UserError(
             f"loss.weights is {loss.weights}. A negative weight trains toward the rejected answers, and with all at 0 "
             "nothing trains. Set each to 0 or more, and one above 0."
         )
-    if "exo_pair" in types and not loss.label_smoothing:
-        raise UserError("loss.type=exo_pair needs label smoothing. Add loss.label_smoothing=1e-3.")
-    if loss.label_smoothing and not _SMOOTHED_LOSSES & set(types):
-        raise UserError(
-            f"loss.type={','.join(types)} would ignore loss.label_smoothing. Remove it, or choose a dpo loss that uses "
-            f"it: {', '.join(sorted(_SMOOTHED_LOSSES))}."
-        )
-    if recipe.stage != "kto" and (loss.desirable_weight or loss.undesirable_weight):
+    if loss.label_smoothing and not set(stage.smoothed_losses) & set(types):
+        others = f", or choose a loss that uses it: {', '.join(stage.smoothed_losses)}" * bool(stage.smoothed_losses)
+        raise UserError(f"loss.type={','.join(types)} would ignore loss.label_smoothing. Remove it{others}.")
+    if stage.rows != Rows.LABELLED and (loss.desirable_weight or loss.undesirable_weight):
         raise UserError(f"Class weights are for kto; {recipe.stage} would ignore them. Remove them.")
 
 
 def _check_trl_fields(recipe: Recipe) -> None:
-    free = trl_names.FREE_FIELDS[recipe.stage]
+    free = trl_names.free_fields(recipe.stage)
     for name in recipe.trl:
         if name in trl_names.OWNED_FIELDS:
             raise UserError(f"trl.{name} belongs to the recipe or the plan: {trl_names.OWNED_FIELDS[name]}.")
         if name not in free:
             raise UserError(f"TRL's {recipe.stage} config has no field '{name}'. {suggest(name, free)}")
+
+
+def check_method(recipe: Recipe) -> None:
+    recipe.method_spec.check(recipe)
+
+
+def above_zero(section: str, values: object, *names: str) -> None:
+    for name in names:
+        if (value := getattr(values, name)) is not None and not 0 < value < math.inf:
+            raise UserError(f"{section}.{name} is {value}. Set it above 0.")
+
+
+def refuse_ignored(recipe: Recipe, why: str, *fields: str) -> None:
+    for name in fields:
+        if name in recipe.trl:
+            raise UserError(f"method={recipe.method} {why}, so it would ignore trl.{name}. Remove it.")
+
+
+def check_online(recipe: Recipe) -> None:
+    online = recipe.online
+    if not recipe.is_online:
+        if online.reward:
+            raise UserError(f"online.reward is for rloo and grpo; {recipe.stage} would ignore it. Try eval.judge.")
+        return
+    if online.samples_per_prompt < 2:
+        raise UserError(
+            f"online.samples_per_prompt is {online.samples_per_prompt}, and {recipe.stage} learns by comparing a "
+            "prompt's samples. Set it to 2 or more."
+        )
+    above_zero("online", online, "max_new_tokens", "temperature")
+    if not 0 < online.top_p <= 1:
+        raise UserError(f"online.top_p is {online.top_p}. Set it above 0 and at most 1.")
+    if online.top_k < 0 or online.top_k == 1:
+        raise UserError(f"online.top_k is {online.top_k}. Set it to 0, or to 2 or more so that samples can differ.")
+    if online.reward_label and not online.reward:
+        raise UserError("online.reward_label picks a classifier's label. Add online.reward=ID_OR_DIR, or remove it.")
+    if str(online.reward).lower().startswith(("http://", "https://")):
+        raise UserError("online.reward cannot be an address. Call it from a function: online.reward=FILE.py:FUNCTION.")
+    _check_vllm(recipe)
+
+
+def _check_vllm(recipe: Recipe) -> None:
+    online = recipe.online
+    if not 0 < online.vllm_memory < 1:
+        raise UserError(f"online.vllm_memory is {online.vllm_memory}. Set it above 0 and below 1.")
+    if not online.vllm:
+        keys = ["online.vllm_url"] * bool(online.vllm_url) + [f"trl.{n}" for n in recipe.trl if n.startswith("vllm_")]
+        if keys:
+            raise UserError(f"{keys[0]} would be ignored. Add online.vllm=true, or remove it.")
+        return
+    if recipe.method_spec.bits == 8:
+        raise UserError("vLLM cannot take its weights from an 8-bit model. Use method=qlora, or online.vllm=false.")

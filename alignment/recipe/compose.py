@@ -15,9 +15,11 @@ from alignment.recipe.checks import check_recipe
 from alignment.recipe.groups import GROUPS, Groups
 from alignment.recipe.origin import resolve_origin
 from alignment.recipe.overlays import Overlay, chain, load_overlay
-from alignment.recipe.schema import ADAPTER_METHODS, METHODS, STAGES, Recipe
+from alignment.recipe.schema import Recipe
 from alignment.recipe.shape import shape_from_config
 from alignment.recipe.typed import merged, nested, to_recipe
+from alignment.specs import AUTO, METHODS, STAGES, method_named
+from alignment.specs.registry import Registry
 
 Layer = dict[str, Any]
 DEFAULT_MODEL = "demo"
@@ -49,10 +51,10 @@ class Request:
             raise UserError(_wrong_stage(layers.groups, layers.overlay, self.stage))
         if (stage := layers.chosen.get("stage", self.stage)) != self.stage:
             raise UserError(f"The recipe is for stage {stage}. Run `alignment {stage}` with it.")
-        method = method or layers.chosen.get("method", "auto")
+        method = method or layers.chosen.get("method", AUTO)
 
         # The size's defaults depend on the model, which may be known only by its path, and MeZO's on `mezo.lora`.
-        draft, model_size = layers.stacked(self.stage, method, None, method in ADAPTER_METHODS)
+        draft, model_size = layers.stacked(self.stage, method, None, method_named(method).is_adapter)
         shape = draft.model.shape or shape_from_config(_origin_config(draft))
         size = layers.chosen.get("size") or model_size or _size_of(layers.groups, shape.parameters)
         recipe, _ = layers.stacked(self.stage, method, size, draft.uses_adapter)
@@ -124,7 +126,7 @@ class _Layers:
         def expand(layer: Layer) -> Layer:
             return _expand(layer, stage, method, "adapter" if adapter else "full")
 
-        staged = expand(groups.load("stage", stage))
+        staged = merged({"loss": {"type": STAGES[stage].losses[0]}}, expand(_defaults(groups, STAGES, stage)))
         sized = expand(groups.load("size", size)) if size else {}
         sized.pop("max_parameters", None)
         model = expand(_model_layer(groups, chosen.get("model"), _sets_path(given, "model")))
@@ -135,7 +137,7 @@ class _Layers:
         if self.overlay and _kind(method) != _kind(self.overlay.recipe["method"]):
             published.get("train", {}).pop("lr", None)
         hardware = _hardware_layer(groups, chosen.get("hw", "auto"))
-        values = _settled(staged, sized, expand(groups.load("method", method)), source, model, hardware)
+        values = _settled(staged, sized, expand(_defaults(groups, METHODS, method)), source, model, hardware)
         user = [_settled(expand(layer)) for layer in self.user]
         values = _yielding(merged(values, published), merged(*user), bool(self.overlay))
         # A published rate may stand in the size's file, and holds whatever weights the user starts from.
@@ -152,7 +154,13 @@ class _Layers:
 
 def _kind(method: str) -> str:
     """Methods of one kind take the same learning rate."""
-    return "adapter" if method in ADAPTER_METHODS else "full" if method == "auto" else method
+    spec = method_named(method)
+    return "adapter" if spec.is_adapter else spec.name
+
+
+def _defaults(groups: Groups, specs: Registry, name: str) -> Layer:
+    """A stage's or a method's file, or what the spec of one that is not shipped gives in its place."""
+    return groups.load(specs.kind, name) if groups.find(f"{specs.kind}/{name}") else nested(dict(specs[name].defaults))
 
 
 def _wrong_stage(groups: Groups, overlay: Overlay, stage: str) -> str:

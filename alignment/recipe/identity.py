@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 from alignment.recipe.schema import Recipe
+from alignment.specs import METHODS
 
 # These say where and how a run is carried out or watched. They never change the weights that it ends with.
 _INCIDENTAL = (
@@ -13,6 +14,9 @@ _INCIDENTAL = (
     "train.log_steps", "train.save_steps", "train.save_minutes", "train.keep_checkpoints", "published", "commits",
     "online.accept_changed_reward", "online.vllm", "online.vllm_memory", "online.vllm_url", "mezo.eval_steps",
 )  # fmt: skip
+# Null values are left out of an id, except inside `data.mix`. These keys came after the first release, so they are
+# left out there too, and the ids of that release stay as they were.
+_LATER_SOURCE_KEYS = ("parse_json", "reasoning", "turn", "template_args", "numbering")
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -26,19 +30,27 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def method_sections() -> set[str]:
+    """The sections of a recipe that count only under some methods."""
+    return {section for method in METHODS.values() for section in method.sections}
+
+
 def experiment(recipe: Recipe) -> dict[str, Any]:
     """The dotted keys that decide what is trained, with their values."""
     ignored = [*_INCIDENTAL]
     if not recipe.uses_adapter:
         ignored.append("lora")
-    if recipe.method != "qlora":
-        ignored.append("quant")
     if not recipe.is_online:
         ignored.append("online")
-    ignored += [name for name in ("freeze", "galore", "mezo") if name != recipe.method]
+    ignored += method_sections() - set(recipe.method_spec.sections)
+    values = dataclasses.asdict(recipe)
+    for source in values["data"]["mix"]:
+        for part in (source, source["columns"], source["labels"]):
+            for name in [name for name in _LATER_SOURCE_KEYS if part.get(name, "") is None]:
+                del part[name]
     return {
         key: float(value) if type(value) is int else value
-        for key, value in flatten(dataclasses.asdict(recipe)).items()
+        for key, value in flatten(values).items()
         # A null template argument takes back that of an earlier run.
         if (value is not None or key.startswith("model.template_args."))
         and not any(key == name or key.startswith(f"{name}.") for name in ignored)

@@ -11,8 +11,8 @@ from omegaconf.errors import OmegaConfBaseException
 from alignment.errors import UserError, suggest
 from alignment.paths import shipped
 from alignment.recipe.groups import Groups
-from alignment.recipe.schema import METHODS, STAGES
 from alignment.recipe.typed import all_keys
+from alignment.specs import METHODS, STAGES
 
 
 @dataclass

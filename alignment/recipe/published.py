@@ -9,10 +9,11 @@ from alignment.errors import UserError
 from alignment.recipe.compose import Request
 from alignment.recipe.data_schema import Source
 from alignment.recipe.groups import Groups
-from alignment.recipe.identity import experiment
+from alignment.recipe.identity import experiment, method_sections
 from alignment.recipe.overlays import Overlay, chain, load_overlay
 from alignment.recipe.rehearsal import shrunk
 from alignment.recipe.schema import Recipe
+from alignment.specs import STAGES
 
 OVERRIDE = "override: "
 # Fields of TRL's config that only change what is logged, or how fast a step runs.
@@ -23,7 +24,6 @@ _HARMLESS = tuple(
         "torch_", "activation_", "pad_to",
     )
 )  # fmt: skip
-_METHOD_SECTIONS = ("lora", "quant", "freeze", "galore", "mezo")
 _OF_THE_SOURCE = tuple(f"data.{key.name}" for key in dataclasses.fields(Source) if key.name != "path")
 _OF_THE_WEIGHTS = ("model.revision", "model.tokenizer", "model.template")
 
@@ -84,7 +84,7 @@ def _changes(recipe: Recipe, published: Recipe) -> dict[str, tuple[Any, Any]]:
     if recipe.smoke and recipe.model.shape:
         rehearsed = experiment(shrunk(published, recipe.model.shape))
         keys = [key for key in keys if rehearsed.get(key) != now.get(key)]
-    for section in _METHOD_SECTIONS:
+    for section in ("lora", *method_sections()):
         if not all(any(key.startswith(f"{section}.") for key in side) for side in (was, now)):
             keys = [key for key in keys if not key.startswith(f"{section}.")]
     if "data.path" in keys:
@@ -106,7 +106,8 @@ def _feeding(earlier: list[Overlay], key: str) -> str | None:
     """The earlier run whose output belongs in this key."""
     if key not in ("model.path", "online.reward"):
         return None
-    return next((each.id for each in reversed(earlier) if (each.stage == "reward") == (key == "online.reward")), None)
+    scorer = key == "online.reward"
+    return next((each.id for each in reversed(earlier) if STAGES[each.stage].is_scorer == scorer), None)
 
 
 def _record_at(path: Any) -> dict[str, Any]:

@@ -17,9 +17,9 @@ def base_quantization(recipe: Recipe, origin: Origin, precision: str = "fp32") -
             f"'{origin.base}' is stored already quantized. Start from its original weights, with method=qlora or int8."
         )
     wanted: dict[str, Any] | None = None
-    if recipe.method == "qlora":
+    if recipe.method_spec.bits == 4:
         wanted = {"bits": 4, "type": recipe.quant.type, "double": recipe.quant.double}
-    elif recipe.method == "int8":
+    elif recipe.method_spec.bits == 8:
         wanted = {"bits": 8}
     earlier = origin.quantization
     if wanted and earlier and any(earlier.get(key) != value for key, value in wanted.items()):

@@ -9,11 +9,7 @@ from alignment.recipe.hardware_schema import Hardware
 from alignment.recipe.method_schema import Freeze, Galore, Mezo
 from alignment.recipe.online_schema import Online
 from alignment.recipe.shape import Shape
-
-ONLINE_STAGES = ("rloo", "grpo")
-STAGES = ("sft", "reward", "dpo", "kto", *ONLINE_STAGES)
-METHODS = ("full", "lora", "qlora", "int8", "freeze", "galore", "mezo")
-ADAPTER_METHODS = ("lora", "qlora", "int8")
+from alignment.specs import STAGES, Method, Stage, method_named
 
 
 @dataclass
@@ -109,12 +105,24 @@ class Recipe:
     output_dir: str | None = None  # Default: runs/STAGE-MODEL-ID.
 
     @property
+    def stage_spec(self) -> Stage:
+        return STAGES[self.stage]
+
+    @property
+    def method_spec(self) -> Method:
+        return method_named(self.method)
+
+    @property
     def uses_adapter(self) -> bool:
-        return self.method in ADAPTER_METHODS or (self.method == "mezo" and self.mezo.lora)
+        return self.method_spec.uses_adapter(self)
+
+    @property
+    def has_frozen_weights(self) -> bool:
+        return self.uses_adapter or self.method_spec.trains_chosen
 
     @property
     def is_online(self) -> bool:
-        return self.stage in ONLINE_STAGES
+        return self.stage_spec.is_online
 
     @property
     def loss_types(self) -> list[str]:

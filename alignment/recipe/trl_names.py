@@ -3,17 +3,7 @@
 tests/recipe/test_trl_names.py holds every list against the installed packages.
 """
 
-LOSS_TYPES = {
-    "sft": ["nll", "dft"],
-    "reward": ["pairwise"],
-    "dpo": [
-        "sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot",
-        "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft", "udpo",
-    ],
-    "kto": ["kto", "apo_zero_unpaired"],
-    "rloo": ["rloo"],
-    "grpo": ["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"],
-}  # fmt: skip
+from alignment.specs import STAGES
 
 SCHEDULES = [
     "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt",
@@ -28,36 +18,12 @@ OPTIMIZERS = [
 
 _FREE_EVERYWHERE = [
     "adam_beta1", "adam_beta2", "optim_args", "lr_scheduler_kwargs", "tf32", "neftune_noise_alpha", "full_determinism",
-    "torch_empty_cache_steps", "activation_offloading", "activation_checkpointing_kwargs", "pad_to_multiple_of",
+    "torch_empty_cache_steps", "activation_checkpointing_kwargs", "pad_to_multiple_of",
     "logging_first_step", "log_level", "log_level_replica", "log_on_each_node", "disable_tqdm", "run_name", "project",
     "include_num_input_tokens_seen", "skip_memory_metrics", "debug", "ddp_timeout", "ddp_bucket_cap_mb",
     "ddp_find_unused_parameters", "torch_compile", "torch_compile_backend", "torch_compile_mode",
     "dataloader_num_workers", "dataloader_pin_memory", "dataloader_prefetch_factor",
 ]  # fmt: skip
-
-_FREE_ONLINE = [
-    *(name for name in _FREE_EVERYWHERE if name != "activation_offloading"),
-    "router_aux_loss_coef", "mask_truncated_completions", "vllm_model_impl", "vllm_enable_sleep_mode",
-    "vllm_tensor_parallel_size", "vllm_server_timeout", "vllm_group_port",
-]  # fmt: skip
-
-# What `trl.NAME=value` may set.
-FREE_FIELDS = {
-    "sft": [*_FREE_EVERYWHERE, "router_aux_loss_coef"],
-    "reward": [*_FREE_EVERYWHERE, "center_rewards_coefficient"],
-    "dpo": [
-        *_FREE_EVERYWHERE, "router_aux_loss_coef", "ld_alpha", "f_divergence_type", "f_alpha_divergence_coef",
-        "use_weighting", "discopop_tau",
-    ],
-    "kto": [*_FREE_EVERYWHERE, "router_aux_loss_coef"],
-    "rloo": [*_FREE_ONLINE, "normalize_advantages", "reward_clip_range"],
-    "grpo": [
-        *_FREE_ONLINE, "scale_rewards", "importance_sampling_level", "use_bias_correction_kl", "sapo_temperature_neg",
-        "sapo_temperature_pos", "vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg",
-        "off_policy_mask_threshold", "vllm_importance_sampling_correction", "vllm_importance_sampling_mode",
-        "vllm_importance_sampling_clip_max", "vllm_importance_sampling_clip_min",
-    ],
-}  # fmt: skip
 
 _OWNERS = {
     "set output_dir": "output_dir",
@@ -141,3 +107,8 @@ _OWNERS = {
 
 # Fields that the recipe or the plan owns, each with what to do instead.
 OWNED_FIELDS = {name: cure for cure, names in _OWNERS.items() for name in names.split()}
+
+
+def free_fields(stage: str) -> list[str]:
+    """What `trl.NAME=value` may set."""
+    return [*_FREE_EVERYWHERE, *STAGES[stage].trl_fields]

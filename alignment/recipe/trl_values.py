@@ -146,7 +146,7 @@ def check_schedule(schedule: str, lr: float, trl: dict[str, Any]) -> None:
 
 def _check_kinds(values: dict[str, Any], kinds: dict[str, Kind], prefix: str) -> None:
     for name, value in values.items():
-        if not kinds[name].admits(value):
+        if name in kinds and not kinds[name].admits(value):
             raise UserError(f"{prefix}.{name} is {value}. Set it to {kinds[name].text}.")
 
 

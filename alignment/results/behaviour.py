@@ -7,6 +7,7 @@ import numpy as np
 
 from alignment.results.bootstrap import Bootstrap, Figure, mean
 from alignment.results.sampling import Reply
+from alignment.specs import STAGES, Rows
 
 _GRAM = 4
 # docs/results.md lists these limits. They are ours, and wide: a healthy model must not cross one.
@@ -90,7 +91,7 @@ def behaviour_figures(sampled: Sampled) -> dict[str, Figure]:
 
 def flags(stage: str, figures: dict[str, Figure], sampled: Sampled, target: Target | None, limit: int) -> list[Flag]:
     """`target` is None where the data has no answers. A reward may then ask for any length, or for one answer."""
-    found = []
+    found, imitates = [], STAGES[stage].rows == Rows.CONVERSATIONS
     loops, unstopped, length, surprise = (figures[name] for name in ("repetition", "unstopped", "length", "surprise"))
 
     def rose(figure: Figure, by: float, usual: float = 0.0) -> bool:
@@ -103,7 +104,7 @@ def flags(stage: str, figures: dict[str, Figure], sampled: Sampled, target: Targ
         )
     if target is None or target.stops_within(limit):
         new = unstopped.value >= UNSTOPPED and rose(unstopped, MORE_UNSTOPPED)
-        if new or (stage == "sft" and unstopped.value >= NEVER_STOPS):
+        if new or (imitates and unstopped.value >= NEVER_STOPS):
             text = f"{unstopped.value:.0%} of replies do not stop in {limit} tokens ({unstopped.before:.0%} before)."
             found.append(Flag(text, new))
     was = length.before or 0
@@ -119,7 +120,7 @@ def flags(stage: str, figures: dict[str, Figure], sampled: Sampled, target: Targ
             Flag(f"{len(sampled.after)} prompts get only {round(now * len(sampled.after))} different replies.")
         )
     # SFT may teach a language that the starting model never knew.
-    if stage != "sft" and rose(surprise, MORE_SURPRISE, target.surprise if target else 0):
+    if not imitates and rose(surprise, MORE_SURPRISE, target.surprise if target else 0):
         found.append(
             Flag(
                 f"Replies are gibberish to the start: loss {surprise.value:.1f}, and {surprise.before:.1f} on its own."

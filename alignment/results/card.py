@@ -24,7 +24,7 @@ def model_card(run: Run, drift: dict[str, Any], tokenizer: Any = None) -> str:
     record, recipe, origin, found = run.record(), run.recipe(), run.origin(), read_findings(run)
     header: dict[str, Any] = {
         "library_name": "transformers",
-        "pipeline_tag": "text-classification" if recipe.stage == "reward" else "text-generation",
+        "pipeline_tag": "text-classification" if recipe.stage_spec.is_scorer else "text-generation",
         "tags": ["alignment-recipes", "trl", recipe.stage],
     }
     if not Path(origin.base).is_absolute():

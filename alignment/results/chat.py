@@ -23,7 +23,7 @@ def chat(
     """Answers each line of standard input. `system` defaults to the one that the run was trained with."""
     recipe = run.recipe()
     _check(sampling)
-    if recipe.stage == "reward":
+    if recipe.stage_spec.is_scorer:
         raise UserError(
             f"'{run.folder}' is a reward model, which scores replies and writes none. Give it to another run as "
             "eval.judge or online.reward, and chat with that run."

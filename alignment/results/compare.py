@@ -166,7 +166,7 @@ _GROUNDS: list[tuple[Callable[[_Entry], Any], tuple[str, ...] | None, str]] = [
         "The starting models differ, and verdicts, KL, win rates and DPO's and KTO's figures are relative to them",
     ),
     (
-        lambda entry: entry.recipe.loss.beta if entry.recipe.stage in ("dpo", "kto") else None,
+        lambda entry: entry.recipe.loss.beta if entry.recipe.stage_spec.ranks_answers else None,
         ("margin",),
         "A margin is scaled by loss.beta, so margins are not comparable",
     ),

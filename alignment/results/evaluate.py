@@ -17,19 +17,20 @@ from alignment.judging.specs import is_reward_model
 from alignment.models.loading import DTYPES, release_memory
 from alignment.models.scoring import Answer
 from alignment.planning.plan import Plan
-from alignment.planning.step import Step
+from alignment.planning.step_sizes import Step
 from alignment.planning.workload import quantization_of
 from alignment.recipe.eval_schema import Eval
 from alignment.recipe.origin import resolve_origin
 from alignment.recipe.quantization import base_quantization
 from alignment.recipe.schema import Recipe
-from alignment.results import behaviour, fit, verdict
+from alignment.results import behaviour, label_metrics, verdict
 from alignment.results.bootstrap import Bootstrap, Figure, mean, share_positive
 from alignment.results.evaluation_text import evaluation_text
 from alignment.results.held_out import HeldOut, hold_out
 from alignment.results.policy import Policy
 from alignment.results.sampling import Reply
 from alignment.runs import Run, write_json
+from alignment.specs import Rows
 from alignment.training import ranks
 from alignment.training.reference import reference_folder, reference_log_probs
 
@@ -160,7 +161,7 @@ class _Evaluation:
         return _scores(policy, [Answer.after(prompt.ids, reply.ids) for prompt, reply in pairs])
 
     def _start_scores(self, start: Policy, answers: list[Answer]) -> np.ndarray | None:
-        if self.recipe.stage == "reward":
+        if self.recipe.stage_spec.is_scorer:
             return _scores(start, answers) if is_reward_model(start.origin) else None
         if not answers:
             return None
@@ -170,18 +171,18 @@ class _Evaluation:
             known = reference_log_probs(lambda: _batches(answers), start.score, folder)
         return np.array([known[answer.key] for answer in answers])
 
-    def _weigh_labels(self, labelled: fit.Labelled, after: np.ndarray, before: np.ndarray | None) -> None:
-        self.figures |= fit.fit_figures(labelled, after, before, self.recipe.loss)
+    def _weigh_labels(self, labelled: label_metrics.Labelled, after: np.ndarray, before: np.ndarray | None) -> None:
+        self.figures |= label_metrics.fit_figures(labelled, after, before, self.recipe.loss)
         prompts = labelled.bootstrap().prompts
-        if labelled.stage == "kto":
+        if self.recipe.stage_spec.rows == Rows.LABELLED:
             # A class of a few rows decides the figure, however large the other is.
             prompts = min(prompts, 2 * int(min(labelled.good.sum(), (~labelled.good).sum())))
         if "loss" in self.figures:
             self.evidence.append(verdict.Evidence("held-out loss", self.figures["loss"], prompts, lower_is_better=True))
         elif "accuracy" in self.figures:
             self.evidence.append(verdict.Evidence("held-out preference accuracy", self.figures["accuracy"], prompts))
-        if labelled.stage == "reward":
-            self.more["calibration"] = fit.calibration(after)
+        if self.recipe.stage_spec.is_scorer:
+            self.more["calibration"] = label_metrics.calibration(after)
             if self.recipe.eval.judge:
                 self.notes.append("A reward model writes no replies, so eval.judge was not asked.")
 

@@ -50,7 +50,7 @@ def _export(run: Run, destination: Path, dtype: str, tolerance: float | None) ->
     plan = Plan.of(run)
     # Cards that trained an adapter seldom hold its base in fp32.
     plan = dataclasses.replace(plan, device="cpu", sharding="none", attention="sdpa", precision="fp32")
-    rows, reward = _probe_rows(inputs), recipe.stage == "reward"
+    rows, reward = _probe_rows(inputs), recipe.stage_spec.is_scorer
 
     expected = reload.outputs(load_start(recipe, plan, origin, inputs.chat, training=False).model.eval(), rows, reward)
     gc.collect()

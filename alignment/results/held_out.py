@@ -13,7 +13,8 @@ from alignment.judging.prompts import Prompt
 from alignment.models.scoring import Answer
 from alignment.recipe.schema import Recipe
 from alignment.results.behaviour import Target
-from alignment.results.fit import Labelled, prompt_ids
+from alignment.results.label_metrics import Labelled, prompt_ids
+from alignment.specs import STAGES, Rows
 
 Ids = tuple[int, ...]
 _OPENING_TOKENS = 8  # Of plain text, which has no prompt, for the model to continue.
@@ -38,7 +39,7 @@ class StoredPrompts:
     """The held-out prompts that the data kept as turns: none of plain text or of an older run, and a few thousand."""
 
     def __init__(self, stage: str, chat: Chat, data: Prepared) -> None:
-        self._stage = stage
+        self._whole = STAGES[stage].rows == Rows.CONVERSATIONS
         self._by_ids = {
             prompt.ids: prompt for prompt in (Prompt.of(row, chat.raw) for row in data.held_prompts() or [])
         }
@@ -46,7 +47,7 @@ class StoredPrompts:
 
     def of(self, answer: Answer) -> Prompt | None:
         """An SFT row does not say where its prompt ends, since it may be trained on from its first token."""
-        if self._stage != "sft":
+        if not self._whole:
             return self._by_ids.get(prompt_ids(answer))
         ids = tuple(answer.ids[:-1].tolist())
         while place := bisect.bisect_right(self._sorted, ids):
@@ -60,7 +61,7 @@ class StoredPrompts:
         """What the answers to one prompt have in common."""
         if prompt := self.of(answer):
             return prompt.ids
-        unknown = self._stage == "sft" and (self._by_ids or len(prompt_ids(answer)) <= 1)
+        unknown = self._whole and (self._by_ids or len(prompt_ids(answer)) <= 1)
         return answer.key if unknown else prompt_ids(answer)
 
 
@@ -74,7 +75,7 @@ def hold_out(recipe: Recipe, chat: Chat, data: Prepared, usable: np.ndarray | No
         return HeldOut(len(rows), None, [Prompt.of(row, chat.raw) for row in rows[:wanted]], None, data.digest)
     labelled, stored = Labelled.of(recipe.stage, rows), StoredPrompts(recipe.stage, chat, data)
     labelled.topics = [stored.topic(answer) for answer in labelled.answers]
-    if recipe.stage == "reward" or not (settings.samples or settings.judge):
+    if recipe.stage_spec.is_scorer or not (settings.samples or settings.judge):
         return HeldOut(len(rows), labelled, [], None, data.digest)
 
     asked = {index: prompt for index, answer in enumerate(labelled.answers) if (prompt := stored.of(answer))}
@@ -88,7 +89,7 @@ def hold_out(recipe: Recipe, chat: Chat, data: Prepared, usable: np.ndarray | No
 def _guessed(answer: Answer, stage: str, chat: Chat) -> Prompt:
     """From the ids alone."""
     ids = prompt_ids(answer)
-    if plain := stage == "sft" and len(ids) <= 1:
+    if plain := STAGES[stage].rows == Rows.CONVERSATIONS and len(ids) <= 1:
         ids = tuple(answer.ids[: max(1, min(_OPENING_TOKENS, len(answer.ids) // 2))].tolist())
     text = chat.tokenizer.decode(list(ids), skip_special_tokens=True)
     return Prompt(ids, [{"role": "user", "content": text}], raw=chat.raw or plain)

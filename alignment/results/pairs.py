@@ -23,6 +23,7 @@ from alignment.recipe.eval_schema import Eval
 from alignment.recipe.schema import Recipe
 from alignment.results.policy import Policy
 from alignment.results.sampling import Reply
+from alignment.specs import AUTO
 
 CHUNK_PROMPTS = 32  # Sampled, judged and written together.
 _CURES = {
@@ -103,7 +104,7 @@ class _Maker:
     def __init__(self, recipe: Recipe, inputs: Inputs, sampling: Sampling, judging: Eval) -> None:
         machine = hardware.resolve(recipe.hw)
         plan = inference_plan(machine.device, settings.precision(recipe, machine), machine.devices)
-        if recipe.method == "auto":
+        if recipe.method == AUTO:
             recipe = as_trained(recipe, inputs.origin)
         self.sampling, self.inputs, self.seed = sampling, inputs, recipe.train.seed
         self.judge = Judge(judging, plan.device, plan.precision, "--judge")

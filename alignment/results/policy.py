@@ -50,11 +50,11 @@ class Policy:
     def model(self) -> Any:
         start = load_start(self.recipe, self.plan, self.origin, self.chat, training=False)
         model, self.fast = start.model.eval(), start.plain_because is None
-        if self.recipe.stage != "reward":
+        if not self.recipe.stage_spec.is_scorer:
             add_fused_lm_head(model)
         if self.fast:
             accelerate_model(model, self.plan.attention)
-            if self.recipe.stage != "reward":
+            if not self.recipe.stage_spec.is_scorer:
                 install_head(model)
             self._check_path(model)
         return model
@@ -84,7 +84,7 @@ class Policy:
         """Log-probabilities, or a reward model's scores."""
         model = self.model
         with self.autocast():
-            if self.recipe.stage == "reward":
+            if self.recipe.stage_spec.is_scorer:
                 return scoring.rewards(model, answers, model.device, self.chat.tokenizer.pad_token_id)
             return scoring.log_probs(model, answers, model.device, self.fast)
 

@@ -5,16 +5,10 @@ from dataclasses import dataclass
 from alignment.recipe.eval_schema import FEWEST_PROMPTS
 from alignment.results.behaviour import Flag
 from alignment.results.bootstrap import Figure
+from alignment.specs import STAGES
 
 # A loop shows in fewer replies than a gain does.
 FEWEST_FOR_FLAGS = 8
-
-_MEASURED = {
-    "sft": "how well the model predicts held-out answers",
-    "reward": "how often the model ranks held-out pairs as their labels do",
-    "dpo": "whether training made preferred held-out answers more likely than rejected ones",
-    "kto": "whether training made good held-out answers more likely than bad ones",
-}
 
 
 @dataclass(frozen=True)
@@ -68,10 +62,10 @@ def length_caveat(figures: dict[str, Figure]) -> str | None:
 
 
 def measured(stage: str, judge: str | None, replies: int) -> str:
-    parts = [_MEASURED.get(stage, "the training reward of replies to held-out prompts")]
+    parts = [STAGES[stage].measured]
     parts += [f"which replies {judge} prefers"] if judge else []
     limit = "A reward model that fits labels can still be fooled by other answers."
-    if stage != "reward":
+    if not STAGES[stage].is_scorer:
         limit = "That is not the same as being a better assistant."
         limit += "" if replies else " No replies were sampled, so degeneration was not looked for."
     return f"Measured: {', and '.join(parts)}. {limit}"

@@ -13,7 +13,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -21,12 +20,13 @@ from transformers import TrainerCallback
 
 from alignment.models.sharded import trainable
 from alignment.recipe.compose import Request
-from alignment.recipe.schema import ADAPTER_METHODS, ONLINE_STAGES
 from alignment.selftest import synthetic
 from alignment.selftest.bench import MOST_STEPS, Bench, described, fallbacks, is_update, train
 from alignment.selftest.checks import Check, Outcome
+from alignment.specs import METHODS, STAGES, Rows
 from alignment.training.online_trainer import OnlineTrainer
 from alignment.training.rollouts import Sample
+from alignment.training.trl_private import replaced
 
 ROWS = 8
 _STEPS = 2  # LoRA's first matrix has no gradient until its second has moved.
@@ -51,12 +51,12 @@ class Trace:
 
 
 def request_for(bench: Bench, check: Check) -> Request:
-    length, online = bench.sizes.max_length, check.stage in ONLINE_STAGES
+    length, online = bench.sizes.max_length, STAGES[check.stage].is_online
     keys = [
         # Every step has all the rows, so one that the loss scaler skips changes nothing.
-        f"train.global_batch={ROWS * (2 if check.stage == 'kto' else 1)}",
+        f"train.global_batch={ROWS * (2 if STAGES[check.stage].rows == Rows.LABELLED else 1)}",
         # With this epsilon an update is proportional to its gradient. Adam would magnify the rounding of small ones.
-        *("train.adam_epsilon=1.0", f"train.lr={0.1 if check.methods[0] in ADAPTER_METHODS else 1e-3}"),
+        *("train.adam_epsilon=1.0", f"train.lr={0.1 if METHODS[check.methods[0]].is_adapter else 1e-3}"),
         "loss.beta=0.1",
     ]
     if online:
@@ -77,7 +77,7 @@ def judged(trace: Trace, standard: Trace, rounded: Callable[[], Trace]) -> Outco
     """`rounded` makes the standard's run in the precision of `trace`."""
     half = trace.setting["precision"] != "fp32"
     plain = rounded() if half else standard
-    coarse = half or trace.setting["method"] == "int8"  # Its layers round their inputs to 8 bits.
+    coarse = half or METHODS[trace.setting["method"]].bits == 8  # Its layers round their inputs to 8 bits.
     outcome = Outcome(dict(trace.setting), [*trace.faults, *standard.faults, *(plain.faults if half else [])])
     if not len(trace.losses) == len(plain.losses) == len(standard.losses):
         return outcome  # Its faults say why.
@@ -151,7 +151,7 @@ def _replaying(trace: Trace, standard: Trace) -> Iterator[None]:
                 trace.samples.setdefault(tuple(each.prompt), []).append(each)
         return [copy.copy(each) for row in rows for each in standard.samples[tuple(row["prompt_ids"])]]
 
-    with mock.patch.object(OnlineTrainer, "sample", sample):
+    with replaced(OnlineTrainer, "sample", sample):
         yield
 
 

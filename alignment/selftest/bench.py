@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from transformers import TrainerCallback
 
-from alignment import jobs
 from alignment.errors import UserError
 from alignment.models.loading import release_memory
 from alignment.paths import cache_dir
@@ -20,10 +19,11 @@ from alignment.planning.host import GIB
 from alignment.planning.plan import Plan
 from alignment.planning.planner import choose
 from alignment.recipe.compose import Request
+from alignment.running import jobs
+from alignment.running.worker import work
 from alignment.runs import Run
 from alignment.selftest import synthetic
 from alignment.selftest.checks import Check, Sizes, Skipped
-from alignment.worker import work
 
 _COMMON = (
     "model.template=raw", "data.eval_fraction=0", "eval.enabled=false", "train.packing=false", "lora.dropout=0",

@@ -42,16 +42,16 @@ def needed_work(run: Run) -> tuple[int, float]:
     head = shape.vocab_size * shape.hidden_size
     body = shape.parameters - head * (1 if shape.tied_embeddings else 2)
     trained = 2 if recipe.uses_adapter else 3  # Products in a forward and a backward pass, for each weight.
-    tokens = products = 0
-    for row in ordered_rows(run, data) if recipe.stage == "kto" else data:
+    stage, tokens, products = recipe.stage_spec, 0, 0
+    for row in ordered_rows(run, data) if stage.scores_mismatched else data:
         prompt = len(row.get("prompt_ids", []))
         own = sum(len(row.get(name, [])) for name in ("chosen_ids", "rejected_ids", "completion_ids", "input_ids"))
-        scored = {"sft": sum(row.get("loss_mask", [])), "reward": 0}.get(recipe.stage, own)
+        scored = 0 if stage.is_scorer else sum(row.get("loss_mask", [own]))
         passes = [(prompt + own, scored, trained)]
         other = min(len(row.get("KL_completion_ids", [])), recipe.train.max_length - prompt)
-        if recipe.stage in ("dpo", "kto"):
+        if stage.reference:
             passes.append((prompt + own + other, own + other, 1))
-        if recipe.stage == "kto":
+        if stage.scores_mismatched:
             passes.append((prompt + other, other, 1))
         tokens += sum(count for count, _, _ in passes)
         products += sum(times * (count * body + scored * head) for count, scored, times in passes)

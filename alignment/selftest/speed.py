@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -33,6 +32,7 @@ from alignment.selftest.checks import Check, Outcome
 from alignment.selftest.meter import Meter, clock, matmul_peak, needed_work
 from alignment.selftest.stock import ordered_rows, stock_trainer
 from alignment.training import beginning
+from alignment.training.trl_private import replaced
 
 _DEFAULT_MICRO_BATCH = 8  # TRL's, and so the fewest rows in a step.
 _MOST_REPEATS = 5
@@ -167,7 +167,7 @@ class _Stopwatch(Meter):
 def _time_ours(bench: Bench, run: Run) -> Timing:
     watch = _Stopwatch(bench, Plan.of(run).device)
     timed = functools.partial(watch.second_time, beginning.reference_log_probs)
-    with mock.patch.object(beginning, "reference_log_probs", timed):
+    with replaced(beginning, "reference_log_probs", timed):
         train(run, watch)
     return watch.timing()
 
@@ -211,9 +211,9 @@ def _tuning(bench: Bench, run: Run, micro_batch: int, watch: _Stopwatch) -> Iter
     (norm,) = (each for name, each in vars(source).items() if name.endswith("RMSNorm"))
     with (
         # TRL names its cache for a hash of every weight, which is slow at 7B. Each trial has to score afresh anyway.
-        mock.patch.object(dpo_trainer, "hash_module", lambda model: str(watch.started)),
+        replaced(dpo_trainer, "hash_module", lambda model: str(watch.started)),
         # On the class, to which transformers falls back at each switch to training if it has no kernel from the Hub.
-        mock.patch.object(norm, "forward", _fused_norm),
+        replaced(norm, "forward", _fused_norm),
     ):
         yield {
             "rows": rows,

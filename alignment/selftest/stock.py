@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import trl
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
@@ -12,30 +11,31 @@ from alignment.inputs import stored_inputs
 from alignment.models.loading import DTYPES
 from alignment.models.speed import try_hub_kernels
 from alignment.runs import Run
+from alignment.specs import STAGES, Rows
 from alignment.training.batching import Schedule
 from alignment.training.trl_private import PreparedRows, use_one_card
 
-CLASSES = {
-    "sft": (trl.SFTTrainer, trl.SFTConfig),
-    "reward": (trl.RewardTrainer, trl.RewardConfig),
-    "dpo": (trl.DPOTrainer, trl.DPOConfig),
-    "kto": (trl.KTOTrainer, trl.KTOConfig),
-}
+
+def stock_classes(stage: str) -> tuple[Any, Any]:
+    """The trainer of TRL's that ours is built on, and its config."""
+    ours = STAGES[stage].trainer_class
+    return next(base for base in ours.__mro__ if base.__module__.startswith("trl.")), ours.config_class
 
 
 def ordered_rows(run: Run, data: Dataset) -> list[dict[str, Any]]:
     """The first epoch, in TRL's columns. KTO's partners are those of one pass a step."""
     recipe = run.recipe()
+    stage = recipe.stage_spec
     schedule = Schedule(len(data), recipe.train)
     rows = []
     for step in range(min(schedule.steps, schedule.steps_per_epoch)):
         for index, partner in zip(schedule.rows_of(step), schedule.partners_of(step), strict=True):
             row = dict(data[index])
-            if recipe.stage == "sft":
+            if stage.rows == Rows.CONVERSATIONS:
                 row["labels"] = [t if m else -100 for t, m in zip(row["input_ids"], row["loss_mask"], strict=True)]
-            elif recipe.stage == "reward":
+            elif stage.is_scorer:
                 row = {side: row["prompt_ids"] + row[side] for side in ("chosen_ids", "rejected_ids")}
-            elif recipe.stage == "kto":
+            elif stage.scores_mismatched:
                 row["KL_completion_ids"] = data[partner]["completion_ids"]
             rows.append(row)
     return rows
@@ -55,18 +55,16 @@ def stock_trainer(
     `rows` take the place of `ordered_rows`, and `mixins` come before TRL's class.
     """
     recipe, inputs = run.recipe(), stored_inputs(run)
-    train, reward = recipe.train, recipe.stage == "reward"
-    trainer_class, config_class = CLASSES[recipe.stage]
+    train, reward, bits = recipe.train, recipe.stage_spec.is_scorer, recipe.method_spec.bits
+    trainer_class, config_class = stock_classes(recipe.stage)
     options: dict[str, Any] = {"num_labels": 1} if reward else {}
     if inputs.origin.config.get("attn_logit_softcapping"):
         options["attn_implementation"] = "eager"
     elif plan["attention"] == "flash_attention_2":
         options["attn_implementation"] = plan["attention"]
-    if recipe.method in ("qlora", "int8"):
+    if bits:
         four = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": DTYPES[plan["precision"]]}
-        options["quantization_config"] = BitsAndBytesConfig(
-            **four if recipe.method == "qlora" else {"load_in_8bit": True}
-        )
+        options["quantization_config"] = BitsAndBytesConfig(**four if bits == 4 else {"load_in_8bit": True})
     model = (AutoModelForSequenceClassification if reward else AutoModelForCausalLM).from_pretrained(
         inputs.origin.base,
         dtype=DTYPES[plan["precision"]] if recipe.uses_adapter else torch.float32,
@@ -78,9 +76,9 @@ def stock_trainer(
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False
-    if recipe.stage in ("dpo", "kto"):
+    if recipe.stage_spec.ranks_answers:
         fields["beta"] = recipe.loss.beta
-    if recipe.stage == "kto":
+    if recipe.stage_spec.rows == Rows.LABELLED:
         fields |= {name: inputs.data.summary[name] for name in ("desirable_weight", "undesirable_weight")}
     args = config_class(
         output_dir=str(run.folder / "stock"),

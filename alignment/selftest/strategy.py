@@ -5,10 +5,10 @@ from pathlib import Path
 from safetensors.torch import load_file
 from torch import Tensor
 
-from alignment import launch
 from alignment.planning.plan import Plan
 from alignment.planning.planner import choose
 from alignment.recipe.compose import Request
+from alignment.running import launch
 from alignment.selftest import agreement
 from alignment.selftest.agreement import Trace
 from alignment.selftest.bench import Bench, described, fallbacks

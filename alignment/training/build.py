@@ -1,6 +1,5 @@
 """Builds a stage's trainer, ready to train: TRL's config, the model, the adapter and the fast forward pass."""
 
-import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,27 +19,16 @@ from alignment.planning.plan import Plan
 from alignment.recipe.origin import Origin
 from alignment.recipe.quantization import base_quantization
 from alignment.recipe.schema import Recipe
+from alignment.specs import METHODS, STAGES
 from alignment.training import strategy, trl_private
 from alignment.training.arguments import common_fields
 from alignment.training.batching import Schedule
-from alignment.training.methods.freeze import FreezeSteps
-from alignment.training.methods.galore import GaloreSteps
-from alignment.training.methods.mezo import MezoSteps
-from alignment.training.stages.dpo import Dpo
-from alignment.training.stages.kto import Kto
-from alignment.training.stages.online import ONLINE_TRAINERS
-from alignment.training.stages.reward import Reward
-from alignment.training.stages.sft import Sft
 from alignment.training.trainer import StepTrainer
 
-TRAINERS: dict[str, type[StepTrainer]] = {"sft": Sft, "reward": Reward, "dpo": Dpo, "kto": Kto, **ONLINE_TRAINERS}
-METHOD_STEPS: dict[str, type[StepTrainer]] = {"freeze": FreezeSteps, "galore": GaloreSteps, "mezo": MezoSteps}
 
-
-@functools.cache
 def trainer_class(stage: str, method: str) -> type[StepTrainer]:
-    own = TRAINERS[stage]
-    return type(own.__name__, (METHOD_STEPS[method], own), {}) if method in METHOD_STEPS else own
+    own, mixin = STAGES[stage].trainer_class, METHODS[method].mixin_class
+    return type(own.__name__, (mixin, own), {}) if mixin else own
 
 
 @dataclass
@@ -62,12 +50,12 @@ def build(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, data: Prepared
     fields = common_fields(recipe, plan, schedule.steps, folder, fast) | stage.config_fields(
         recipe, data.summary, flatten
     )
-    trains_part = recipe.uses_adapter or recipe.method == "freeze"
+    trains_part = recipe.has_frozen_weights
     hidden_tie = plan.sharding == "fsdp" and trains_part and chat.new_ids and config.tie_word_embeddings
     if plan.sharding == "fsdp":
         # Reading the weights on one rank a node ends with tying them again, which the wrapper for new tokens breaks.
         # 4-bit weights are split already, by every rank as it reads them.
-        os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = str(not hidden_tie and recipe.method != "qlora")
+        os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = str(not hidden_tie and recipe.method_spec.bits != 4)
     try:
         args = strategy.start(plan, lambda: stage.config_class(**fields | recipe.trl))
         start = load_start(recipe, plan, origin, chat)
@@ -91,12 +79,12 @@ def build(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, data: Prepared
         trainer.remove_callback(default)
 
     trainer.hold_out(data.eval)
-    if recipe.method == "freeze":
+    if recipe.method_spec.trains_chosen:
         train_token_rows(trainer.model, start.new_ids)
     # TRL rounds the adapters of a quantized model to bf16, in which a small update is no update.
     if trains_part and plan.sharding not in ("zero2", "zero3"):
         _cast_trainable(trainer.model, torch.float32)
-    elif recipe.method == "qlora" and plan.sharding == "zero3":
+    elif recipe.method_spec.bits == 4 and plan.sharding == "zero3":
         # DeepSpeed keeps the fp32 copy itself, and casts nothing in a model that is already split in part.
         _cast_trainable(trainer.model, DTYPES[plan.precision])
     if plan.sharding == "zero3" and not fast:
@@ -104,7 +92,7 @@ def build(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, data: Prepared
     trl_private.expose_head_bias(trainer.model)
     if fast:
         accelerate_model(trainer.model, plan.attention, fuse=plan.sharding != "zero3")
-        if recipe.stage != "reward":
+        if not recipe.stage_spec.is_scorer:
             install_head(unwrap_adapter(trainer.model))
             if plan.sharding == "zero3":
                 gather_in_call(trainer.model.get_output_embeddings())

@@ -55,7 +55,7 @@ class Guards(TrainerCallback):
             self._check_moved(step)
 
     def _overflow_cure(self) -> str:
-        if self.trainer.plan.precision == "fp16" and self.trainer.recipe.method == "mezo":
+        if self.trainer.plan.precision == "fp16" and not self.trainer.takes_gradients:
             return "Lower train.lr or mezo.eps. If this is the first step, fp16 overflowed: use hw.precision=bf16."
         if self.trainer.plan.precision == "fp16":
             return "fp16 probably overflowed: use hw.precision=fp32, or a card with bf16, or lower train.lr."

@@ -6,7 +6,6 @@ Mapped pages are the system's to drop, and ranks that read one file share them.
 import contextlib
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -26,7 +25,7 @@ def loading_mapped(optimizer: Optimizer) -> Iterator[None]:
         for own in optimizer.state.values():
             _copy_host_tensors(own)
 
-    with mock.patch.object(optimizer, "load_state_dict", load):
+    with trl_private.replaced(optimizer, "load_state_dict", load):
         yield
 
 

@@ -21,6 +21,7 @@ from alignment.models.fingerprint import digest
 from alignment.models.scoring import Answer
 from alignment.paths import cache_dir
 from alignment.planning.plan import Plan
+from alignment.specs import METHODS
 from alignment.training import ranks
 
 _SAVE_SECONDS = 60
@@ -28,8 +29,9 @@ _SAVE_SECONDS = 60
 
 def reference_folder(weights: str, quantization: object, vocabulary: int, plan: Plan) -> Path:
     """The cache for one set of weights, computed one way. Within it, entries are found by their tokens."""
-    arithmetic = [plan.precision, plan.device, plan.method == "full" and plan.precision != "fp32"]
-    if plan.method in ("freeze", "galore", "mezo") and plan.precision != "fp32":
+    method, half = METHODS[plan.method], plan.precision != "fp32"
+    arithmetic = [plan.precision, plan.device, method.all_in_fp32 and half]
+    if half and not (method.all_in_fp32 or method.is_adapter):
         # Each rounds other weights, and an earlier adapter is merged into them.
         arithmetic.append(f"{plan.method} {plan.trainable_parameters}")
     return cache_dir("reference") / digest([weights, quantization, vocabulary, arithmetic, transformers.__version__])

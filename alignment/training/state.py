@@ -27,7 +27,7 @@ def save_state(trainer: StepTrainer, folder: Path) -> None:
     values: dict[str, Any] = {}
     if trainer.is_deepspeed_enabled:
         trainer.model_wrapped.save_checkpoint(
-            folder, tag="deepspeed", save_latest=False, exclude_frozen_parameters=_has_frozen_weights(trainer)
+            folder, tag="deepspeed", save_latest=False, exclude_frozen_parameters=trainer.recipe.has_frozen_weights
         )
     else:
         names = _parameter_names(trainer)
@@ -60,7 +60,7 @@ def load_state(trainer: StepTrainer, folder: Path) -> None:
     """`folder` must have passed `checkpoints.last_whole`. Every rank must call this."""
     state = json.loads((folder / "state.json").read_text())
     if trainer.is_deepspeed_enabled:
-        engine, strict = trainer.model_wrapped, not _has_frozen_weights(trainer)
+        engine, strict = trainer.model_wrapped, not trainer.recipe.has_frozen_weights
         trl_private.map_checkpoints(engine)
         with loading_mapped(engine.basic_optimizer):
             loaded, _ = engine.load_checkpoint(folder, tag="deepspeed", load_module_strict=strict)
@@ -77,10 +77,6 @@ def load_state(trainer: StepTrainer, folder: Path) -> None:
         trainer.accelerator.scaler.load_state_dict(state["scaler"])
     trainer.tokens_seen, trainer.reference = state["tokens_seen"], state["reference"]
     trainer.carried = state.get("carried", {})
-
-
-def _has_frozen_weights(trainer: StepTrainer) -> bool:
-    return trainer.recipe.uses_adapter or trainer.recipe.method == "freeze"
 
 
 def _load_by_name(trainer: StepTrainer, folder: Path, values: dict[str, Any]) -> None:

@@ -42,7 +42,7 @@ def running(trainer: Any) -> tuple[str, bool]:
         return "fsdp", everything or any(getattr(layer, "offloaded", False) for layer in model.modules())
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
         return "device_map", False
-    if trainer.recipe.method == "mezo" and trainer.args.parallel_mode == ParallelMode.DISTRIBUTED:
+    if not trainer.takes_gradients and trainer.args.parallel_mode == ParallelMode.DISTRIBUTED:
         return "ddp", False  # Its ranks are replicas with no wrapper.
     return "ddp" if isinstance(getattr(model, "_orig_mod", model), DistributedDataParallel) else "none", False
 

@@ -42,13 +42,12 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
     loss_unit: ClassVar[str] = "rows"  # The count that the loss is a mean over.
     metric_units: ClassVar[dict[str, str]] = {}  # The same for each metric that is not a mean over rows.
     reshuffles: ClassVar[bool] = True
-    uses_reference: ClassVar[bool] = False
-    takes_gradients: ClassVar[bool] = True
 
     def __init__(
         self, recipe: Recipe, plan: Plan, schedule: Schedule, rows: Dataset, fast: bool, **trl_arguments: Any
     ) -> None:
         self.recipe, self.plan, self.schedule, self.rows, self.fast = recipe, plan, schedule, rows, fast
+        self.uses_reference, self.takes_gradients = recipe.stage_spec.reference, recipe.method_spec.gradients
         self.first_step = 0
         self.reference: dict[str, float] = {}
         self.tokens_seen = 0

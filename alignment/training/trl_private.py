@@ -7,7 +7,6 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from peft.tuners.trainable_tokens import layer as token_layer
@@ -15,6 +14,17 @@ from transformers import Trainer
 from trl.trainer import dpo_trainer, grpo_trainer, kto_trainer, rloo_trainer
 
 from alignment.models.sharded import gathered
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute for a while. It has to exist, so that a library which renames it is noticed."""
+    was_own, earlier = name in vars(owner), vars(owner).get(name, getattr(owner, name))
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, earlier) if was_own else delattr(owner, name)
 
 
 class PreparedRows:
@@ -48,7 +58,7 @@ def no_reference_model() -> Iterator[None]:
     """While a trainer is built, keep it from loading a second copy of the weights."""
     with contextlib.ExitStack() as stack:
         for module in (dpo_trainer, kto_trainer, rloo_trainer, grpo_trainer):
-            stack.enter_context(mock.patch.object(module, "create_model_from_path", return_value=None))
+            stack.enter_context(replaced(module, "create_model_from_path", lambda *args, **kwargs: None))
         yield
 
 
@@ -56,7 +66,7 @@ def no_reference_model() -> Iterator[None]:
 def whole_token_tables(model: Any) -> Iterator[None]:
     """While PEFT copies new tokens' rows. Its own way of gathering them under ZeRO-3 assumes a CUDA device."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(token_layer, "check_deepspeed_zero3_enabled", return_value=False))
+        stack.enter_context(replaced(token_layer, "check_deepspeed_zero3_enabled", lambda: False))
         tables = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
         stack.enter_context(gathered(*{table.weight for table in tables}))
         yield
@@ -122,7 +132,7 @@ def step_one_weight(optimizer: Any, weight: torch.Tensor, group: dict[str, Any],
     """Has one of galore-torch's optimizers update a weight that it was not built with, and keep `state` for it."""
     optimizer.param_groups, optimizer.state = [group | {"params": [weight]}], {weight: state}
     # The 8-bit form waits for CUDA after each weight, also where there is none.
-    with contextlib.nullcontext() if weight.is_cuda else mock.patch.object(torch.cuda, "synchronize", lambda: None):
+    with contextlib.nullcontext() if weight.is_cuda else replaced(torch.cuda, "synchronize", lambda: None):
         optimizer.step()
     optimizer.param_groups, optimizer.state = [], {}
 
@@ -131,7 +141,7 @@ def step_one_weight(optimizer: Any, weight: torch.Tensor, group: dict[str, Any],
 def no_copy_of_loaded_state() -> Iterator[None]:
     """bitsandbytes' optimizers copy a state whole, in host RAM, before they move it to the GPU."""
     module = sys.modules.get("bitsandbytes.optim.optimizer")
-    with mock.patch.object(module, "deepcopy", lambda state: state) if module else contextlib.nullcontext():
+    with replaced(module, "deepcopy", lambda state: state) if module else contextlib.nullcontext():
         yield
 
 

@@ -13,7 +13,6 @@ from unittest import mock
 
 import numpy as np
 
-from alignment import worker
 from alignment.console import quiet_libraries
 from alignment.inputs import stored_inputs
 from alignment.models.scoring import Answer
@@ -21,6 +20,7 @@ from alignment.planning.host import GIB
 from alignment.planning.plan import Plan
 from alignment.recipe.typed import to_yaml
 from alignment.results.policy import Policy
+from alignment.running import worker
 from alignment.runs import Run
 from alignment.training.batching import Schedule, deal
 from scripts.memory_check.rank import PEAK_FILE, Meter

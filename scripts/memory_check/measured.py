@@ -14,11 +14,11 @@ from unittest import mock
 import torch
 from transformers import AutoModelForCausalLM
 
-from alignment import jobs, launch, worker
 from alignment.models.tiny import tiny_tokenizer, write_tiny
 from alignment.planning.host import GIB
 from alignment.recipe.compose import Request
 from alignment.recipe.shape import Shape
+from alignment.running import jobs, launch, worker
 from scripts.memory_check import rank
 from scripts.memory_check.cases import Case, transformers_config
 

@@ -12,7 +12,7 @@ from alignment.errors import UserError
 from alignment.planning import hardware
 from alignment.planning.host import GIB
 from alignment.planning.memory import estimate
-from alignment.planning.step import Step
+from alignment.planning.step_sizes import Step
 from alignment.recipe.shape import Shape
 
 Observation = dict[str, Any]

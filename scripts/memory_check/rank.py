@@ -10,7 +10,7 @@ from unittest import mock
 
 from transformers import TrainerCallback
 
-from alignment import worker
+from alignment.running import worker
 from alignment.runs import Run
 from alignment.training import ranks
 

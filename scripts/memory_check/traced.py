@@ -22,7 +22,7 @@ from alignment.planning import hardware
 from alignment.planning.host import GIB
 from alignment.planning.memory import estimate
 from alignment.planning.settings import Strategy
-from alignment.planning.step import Step
+from alignment.planning.step_sizes import Step
 from alignment.planning.workload import Choice, build_step
 from alignment.recipe.schema import Recipe
 from alignment.training.methods.galore import Galore

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from alignment.models.tuning import tune_process
+from alignment.running.worker import work
 from alignment.runs import Run
 from alignment.selftest import meter as metering
 from alignment.selftest.stock import stock_trainer
 from alignment.training.probe import peak_gib
-from alignment.worker import work
 
 
 class Meter(metering.Meter):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from alignment.planning.activations import layer_input
 from alignment.planning.memory import estimate, moments
-from alignment.planning.step import Step
+from alignment.planning.step_sizes import Step
 from alignment.recipe.shape import Shape
 
 MISTRAL = Shape("mistral", 7_241_732_096, 4096, 32, 32, 8, 128, 14336, 32000)

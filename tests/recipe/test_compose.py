@@ -10,7 +10,7 @@ from alignment.recipe.identity import experiment_id
 from alignment.recipe.schema import METHODS, ONLINE_STAGES, STAGES
 from alignment.recipe.shape import count_parameters, shape_from_config
 from alignment.recipe.typed import from_yaml, to_yaml
-from alignment.sweeps import expand
+from alignment.running.sweeps import expand
 from tests.support import ROOT
 
 MODELS = (

@@ -8,7 +8,7 @@ import torch
 from alignment import cli
 from alignment.inputs import stored_inputs
 from alignment.recipe.groups import Groups
-from alignment.results import later
+from alignment.results import reevaluation
 from alignment.results.held_out import hold_out
 from alignment.results.policy import Policy
 from alignment.results.reload import outputs
@@ -172,7 +172,7 @@ def test_a_judge_out_of_memory_costs_only_its_own_figures(lab, held, monkeypatch
 def test_eval_takes_every_shipped_data_set_and_the_greedy_reply_is_still_there(lab):
     run = lab.train("sft", "eval.enabled=false")
     for name in Groups().choices("data"):
-        recipe, other = later._asked(run, {"data": name}, Groups())
+        recipe, other = reevaluation._asked(run, {"data": name}, Groups())
         assert other and (recipe.data.path or recipe.data.mix)
     policy = Policy.trained(run)
     ids = policy.chat.tokenizer.apply_chat_template(

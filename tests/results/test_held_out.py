@@ -4,7 +4,7 @@ import pytest
 
 from alignment.data import held_prompts
 from alignment.inputs import gather_inputs
-from alignment.results import later
+from alignment.results import reevaluation
 from alignment.results.held_out import hold_out
 
 
@@ -51,4 +51,4 @@ def test_a_trained_prompt_with_another_answer_is_not_unseen(held, more):
     *_, own = held("sft", [talk(f"{n}?", "it") for n in range(10)], more, "data.eval_fraction=0")
     _, recipe, other = held("sft", [talk(f"{n}?", "many") for n in range(20)], more, "data.eval_fraction=0.9")
     expected = [row >= 10 for row in other.data.eval["source_row"]]
-    assert later._unseen(recipe, other.chat, other.data, own.data).tolist() == expected and not all(expected)
+    assert reevaluation._unseen(recipe, other.chat, other.data, own.data).tolist() == expected and not all(expected)

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from alignment.recipe.schema import Loss
-from alignment.results import behaviour, fit, verdict
+from alignment.results import behaviour, label_metrics, verdict
 from alignment.results.behaviour import Flag, Sampled, Target
 from alignment.results.bootstrap import Bootstrap, Figure, mean, share_ordered
 from alignment.results.evaluation_text import evaluation_text
@@ -53,9 +53,12 @@ def test_the_ordered_share_counts_every_pair_of_a_good_and_a_bad_row(rows):
 
 
 def test_dpo_figures_by_hand():
-    held = fit.Labelled.of("dpo", pairs(3, chosen=3) + pairs(1, rejected=5))
+    held = label_metrics.Labelled.of("dpo", pairs(3, chosen=3) + pairs(1, rejected=5))
     after, before = np.array([-1, -5, -2, -2, -9, -3, -1, -4.0]), np.array([-2, -2, -2, -2, -2, -2, -2, -2.0])
-    figures = {name: each.value for name, each in fit.fit_figures(held, after, before, Loss("hinge", beta=0.5)).items()}
+    figures = {
+        name: each.value
+        for name, each in label_metrics.fit_figures(held, after, before, Loss("hinge", beta=0.5)).items()
+    }
     assert figures == {"accuracy": 2.5 / 4, "longer_accuracy": 0.75, "margin": 0.5 * (4 + 0 - 6 + 3) / 4}
 
 
@@ -63,17 +66,17 @@ def test_dpo_figures_by_hand():
     ("loss", "accuracy", "margin"), [("sigmoid", 0, -4), ("sigmoid_norm", 1, 0.1), ("ipo", 1, 0.1)]
 )
 def test_a_length_normalised_loss_is_judged_per_token(loss, accuracy, margin):
-    held = fit.Labelled.of("dpo", pairs(1, chosen=200, rejected=80))
-    figures = fit.fit_figures(held, np.array([-20.0, -16.0]), np.zeros(2), Loss(loss, beta=1))
+    held = label_metrics.Labelled.of("dpo", pairs(1, chosen=200, rejected=80))
+    figures = label_metrics.fit_figures(held, np.array([-20.0, -16.0]), np.zeros(2), Loss(loss, beta=1))
     assert (figures["accuracy"].value, figures["margin"].value) == pytest.approx((accuracy, margin))
     assert loss == "ipo" or figures["preference_loss"].value == pytest.approx(np.log1p(np.exp(-margin)))
 
 
 def test_sft_loss_is_per_trained_token_and_packed_documents_stand_alone():
     row = {"input_ids": [5, 6, 7, 8, 9, 3], "loss_mask": [0, 1, 1, 1, 1, 1], "seq_lengths": [2, 4]}
-    loss = fit.fit_figures(fit.Labelled.of("sft", [row]), np.array([-1.0, -3.0]), np.array([-4.0, -8.0]), Loss())[
-        "loss"
-    ]
+    loss = label_metrics.fit_figures(
+        label_metrics.Labelled.of("sft", [row]), np.array([-1.0, -3.0]), np.array([-4.0, -8.0]), Loss()
+    )["loss"]
     assert (loss.value, loss.before) == (1.0, 3.0)
 
 
@@ -85,10 +88,12 @@ def test_calibration_error_tells_an_overconfident_reward_model(sharpness, least,
     scores = np.stack([margins, np.zeros(1000)], axis=1).ravel()
     assert (
         least
-        < fit.fit_figures(fit.Labelled.of("reward", pairs(1000)), scores, None, Loss())["calibration_error"].value
+        < label_metrics.fit_figures(label_metrics.Labelled.of("reward", pairs(1000)), scores, None, Loss())[
+            "calibration_error"
+        ].value
         < most
     )
-    assert sum(each["rows"] for each in fit.calibration(scores)) == 1000
+    assert sum(each["rows"] for each in label_metrics.calibration(scores)) == 1000
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import errno
 import itertools
 import sys
 
-from alignment import worker
+from alignment.running import worker
 
 
 def failing_last(error):

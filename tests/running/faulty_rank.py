@@ -12,7 +12,8 @@ from pathlib import Path
 
 import torch
 
-from alignment import checkpoints, cli, worker
+from alignment import checkpoints, cli
+from alignment.running import worker
 from alignment.training import checkpointing, ranks
 
 FAULT, _, GUILTY = os.environ["FAULT"].partition(":")

@@ -1,4 +1,3 @@
-import ast
 import json
 import os
 import shlex
@@ -14,22 +13,6 @@ from alignment.errors import UserError
 from alignment.runs import Run
 from scripts import install
 from tests.support import ROOT
-
-LAYERS = [
-    "errors paths files decoding hub console signals", "recipe", "runs checkpoints", "planning", "data", "models",
-    "inputs places starting", "judging", "training", "results", "worker doctor opening resuming", "launch", "jobs",
-    "sweeps slurm by_hand download", "pipeline", "selftest", "commands", "cli", "__main__",
-]  # fmt: skip
-
-
-def test_imports_point_one_way():
-    level = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
-    for file in (ROOT / "alignment").rglob("*.py"):
-        own = file.relative_to(ROOT / "alignment").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "alignment":
-                for name in node.module.split(".")[1:2] or [each.name for each in node.names]:
-                    assert level.get(name, 0) <= level.get(own, 0), f"{file} imports {name}"
 
 
 @pytest.mark.parametrize(

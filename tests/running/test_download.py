@@ -107,7 +107,7 @@ def test_an_adapter_a_tokenizer_and_a_reward_from_the_hub(hub, lab, tmp_path):
 
 @pytest.mark.slow
 def test_a_pipeline_downloads_for_every_stage(hub, lab, tmp_path, monkeypatch):
-    monkeypatch.setattr("alignment.pipeline.run_apart", lambda request: cli.main(request.arguments()))
+    monkeypatch.setattr("alignment.running.pipeline.run_apart", lambda request: cli.main(request.arguments()))
     hub.publish("owner/model", lab.model)
     hub.publish("owner/pairs", data_set(tmp_path / "pairs"))
     keys = ["model.path=owner/model", "stages=[reward,rloo]", "rloo.data.path=owner/pairs", "train.max_steps=1"]

@@ -10,7 +10,7 @@ from alignment.errors import RunFailed, UserError
 from alignment.results.card import model_card
 from alignment.results.export import export
 from alignment.results.reload import outputs
-from alignment.worker import work
+from alignment.running.worker import work
 from tests.results.written_runs import evaluation, written
 from tests.support import Lab, load_plainly
 from tests.training.test_stages import IDS, LastLogits, logits_of

@@ -13,15 +13,16 @@ import psutil
 import pytest
 import torch
 
-from alignment import checkpoints, jobs, launch, signals, sweeps, worker
+from alignment import checkpoints, signals
 from alignment.errors import OutOfMemory, RunFailed, Stopped
 from alignment.recipe.compose import Request
+from alignment.running import jobs, launch, sweeps, worker
 from alignment.runs import Run
 from alignment.training.beginning import Beginning
 from tests.support import ROOT, plan_of
 
 FAULTY = "tests.running.faulty_rank"
-FRONT_END = f"import sys; from alignment import cli, launch; launch.WORKER = '{FAULTY}'; sys.exit(cli.main())"
+FRONT_END = f"from alignment.running import launch; launch.WORKER = '{FAULTY}'; import alignment.__main__"
 SETTINGS = ("train.max_steps=6", "train.save_steps=2")
 # A rank with no libraries, which waits in C as NCCL's caller does.
 BARE_RANK = """

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from alignment import cli, jobs, worker
+from alignment import cli
 from alignment.errors import UserError
 from alignment.recipe.compose import Request
+from alignment.running import jobs, worker
 from alignment.runs import Run
 from tests.running.test_resume import At
 from tests.support import ROOT, weights_of, write_pairs

@@ -8,10 +8,11 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from alignment import checkpoints, launch, worker
+from alignment import checkpoints
 from alignment.errors import RunFailed
 from alignment.recipe.origin import Origin
 from alignment.results.export import export
+from alignment.running import launch, worker
 from alignment.runs import Run
 from alignment.training.trainer import StepTrainer
 from tests.running.failing_save import failing_last

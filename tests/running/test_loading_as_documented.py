@@ -20,7 +20,7 @@ from alignment.models.tiny import tiny_model, tiny_tokenizer
 from alignment.results import export as exporting
 from alignment.results.card import model_card
 from alignment.results.export import export
-from alignment.worker import work
+from alignment.running.worker import work
 from tests.running.manual import BLOCKS, block
 from tests.support import ROOT, weights_of
 from tests.training.test_stages import LastLogits, logits_of

@@ -3,11 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from alignment import cli, jobs, pipeline
+from alignment import cli
 from alignment.errors import UserError
 from alignment.planning.planner import choose
 from alignment.recipe.compose import Request
 from alignment.recipe.overrides import parse
+from alignment.running import jobs, pipeline
 from alignment.runs import Run
 
 

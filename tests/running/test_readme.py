@@ -36,7 +36,7 @@ def arguments(words):
 def test_every_command_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
-    monkeypatch.setattr("alignment.pipeline.run_apart", lambda request: cli.main(request.arguments()))
+    monkeypatch.setattr("alignment.running.pipeline.run_apart", lambda request: cli.main(request.arguments()))
     with Path("thumbs.csv").open("w", newline="") as file:
         rows = [
             (row["prompt"], row[side], thumb)

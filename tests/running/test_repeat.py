@@ -9,12 +9,12 @@ import datasets
 import huggingface_hub
 import pytest
 
-from alignment import jobs
 from alignment.inputs import gather_inputs
 from alignment.recipe import origin
 from alignment.recipe.compose import Request
 from alignment.recipe.groups import Groups
 from alignment.recipe.overlays import load_overlay
+from alignment.running import jobs
 from alignment.runs import Run
 from tests.support import weights_of, write_pairs
 

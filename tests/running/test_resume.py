@@ -12,8 +12,9 @@ import pytest
 import torch
 from transformers import TrainerCallback
 
-from alignment import checkpoints, jobs, launch, worker
+from alignment import checkpoints
 from alignment.errors import RunFailed, UserError
+from alignment.running import jobs, launch, worker
 from alignment.runs import Run
 from alignment.training import state
 from tests.support import ROOT, STAGES, distance, weights_of, write_pairs

@@ -8,9 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from alignment import checkpoints, launch, worker
+from alignment import checkpoints
 from alignment.errors import OutOfMemory, RunFailed
 from alignment.files import file_hash
+from alignment.running import launch, worker
 from alignment.runs import Run
 from alignment.training import checkpointing
 

@@ -1,6 +1,6 @@
 import pytest
 
-from alignment import jobs
+from alignment.running import jobs
 from tests.support import plan_of
 
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import TrainerCallback
 
-from alignment import jobs, launch, worker
+from alignment.running import jobs, launch, worker
 from tests.support import ROOT, plan_of, weights_of
 
 PLAIN = ("model.template=zephyr", "eval.enabled=false")  # This template brings no new tokens.

@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 
 from alignment.models.sharded import trainable
 from alignment.models.shared_prefix import FAMILIES
-from alignment.worker import work
+from alignment.running.worker import work
 from scripts.speed_bench.stock import stock_trainer
 from tests.support import ROOT, STAGES, Lab, distance, without_ties, write_pairs
 

@@ -5,11 +5,11 @@ import math
 import pytest
 import torch
 
-from alignment import jobs
 from alignment.errors import UserError
 from alignment.models.sharded import trainable
 from alignment.recipe.compose import Request
 from alignment.results.export import export
+from alignment.running import jobs
 from alignment.runs import Run
 from tests.support import STAGES, distance, load_plainly, weights_of
 from tests.training.method_support import PLAIN, assert_resumes_to_the_same_bits, changes, launched, starting_weights

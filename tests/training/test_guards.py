@@ -9,7 +9,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import TrainerCallback
 
-from alignment import worker
 from alignment.errors import RunFailed, UserError
 from alignment.files import write_atomically
 from alignment.models import loading, saving
@@ -18,6 +17,7 @@ from alignment.models.sharded import trainable
 from alignment.planning import hardware, memory
 from alignment.planning.settings import Strategy
 from alignment.planning.workload import Choice, build_step
+from alignment.running import worker
 from alignment.runs import Run
 from alignment.training import guards, probe, ranks, strategy
 

@@ -19,7 +19,7 @@ from alignment.planning.planner import choose
 from alignment.recipe.compose import Request
 from alignment.recipe.identity import experiment_id
 from alignment.recipe.typed import to_yaml
-from alignment.worker import work
+from alignment.running.worker import work
 from scripts.memory_check.live_tensors import LiveTensors
 from tests.support import WORDS
 from tests.training.online_support import ONLINE, online_lab, stopping_model

@@ -6,14 +6,14 @@ import shutil
 import pytest
 import torch
 
-from alignment import jobs
 from alignment.errors import RunFailed, UserError
 from alignment.judging.prompts import Prompt
 from alignment.judging.scorers import load_scorer
 from alignment.recipe.compose import Request
 from alignment.recipe.rewards import STAND_IN
+from alignment.running import jobs
+from alignment.running.worker import work
 from alignment.runs import Run
-from alignment.worker import work
 from tests.running.test_resume import At, assert_identical, snapshot
 from tests.support import load_plainly
 from tests.training.online_support import ONLINE, online_lab, recorded_samples

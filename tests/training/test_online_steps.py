@@ -2,7 +2,7 @@
 
 import pytest
 
-from alignment.worker import work
+from alignment.running.worker import work
 from tests.recording_worker import record
 from tests.support import distance
 from tests.training.online_support import ONLINE, online_lab, recorded_samples, stock_trainer

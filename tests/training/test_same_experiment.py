@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import torch
 
-from alignment import launch
+from alignment.running import launch
 from tests.recording_worker import record
 from tests.support import ROOT, STAGES, distance, load_plainly, plan_of, weights_of, without_ties
 

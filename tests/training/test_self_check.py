@@ -7,11 +7,11 @@ import pytest
 import torch
 from kernels import Mode, use_kernel_mapping
 
-from alignment import launch
 from alignment.errors import RunFailed
 from alignment.models import fused, head, self_check
 from alignment.models.route import Route
 from alignment.results.policy import Policy
+from alignment.running import launch
 from alignment.training import beginning
 from tests.stand_in_gpu import A100, FAULTS, T4, as_gpu
 from tests.support import ROOT, STAGES, Lab, distance, plan_of, weights_of

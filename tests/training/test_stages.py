@@ -9,7 +9,7 @@ from alignment.errors import UserError
 from alignment.inputs import stored_inputs
 from alignment.models.sharded import trainable
 from alignment.recipe.trl_names import LOSS_TYPES
-from alignment.worker import work
+from alignment.running.worker import work
 from tests.support import STAGES, Lab, load_plainly, weights_of
 
 IDS = torch.tensor([[0, 40, 41, 300, 512, 77, 513, 90]])

@@ -16,11 +16,11 @@ from alignment.models.layout import build_layout
 from alignment.planning import budgets
 from alignment.planning.planner import choose
 from alignment.recipe.compose import Request
+from alignment.running.worker import work
 from alignment.training import ranks
 from alignment.training.build import build
 from alignment.training.packing import Budget, Size, pack
 from alignment.training.trainer import StepTrainer
-from alignment.worker import work
 from tests.support import ROOT, STAGES, Lab, plan_of
 from tests.training.test_same_experiment import alone, assert_same, launched, needs_deepspeed
 

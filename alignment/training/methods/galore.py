@@ -18,11 +18,10 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from alignment.errors import UserError
+from alignment.methods.galore import EXPERTS_REFUSAL, GALORE_OPTIMIZERS, UPDATE_BLOCK
 from alignment.models.layers import decoder_layers
 from alignment.models.sharded import trainable
-from alignment.planning.methods import EXPERTS_REFUSAL, UPDATE_BLOCK
 from alignment.planning.weights import matching
-from alignment.recipe.method_schema import GALORE_OPTIMIZERS
 from alignment.recipe.schema import Recipe
 from alignment.training import ranks, trl_private
 from alignment.training.methods.noise import Noise

@@ -46,8 +46,6 @@ class AlongNoise(torch.optim.Optimizer):
 
 
 class MezoSteps(StepTrainer):
-    takes_gradients = False
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.held_out: list[Row] = []

@@ -12,7 +12,6 @@ from alignment.training.trainer import Row, StepTrainer
 class Dpo(StepTrainer, DPOTrainer):
     config_class = DPOConfig
     filler = {"prompt_ids": [0], "chosen_ids": [0], "rejected_ids": [0]}
-    uses_reference = True
     metric_units = {
         "entropy": "scored_tokens",
         "mean_token_accuracy": "chosen_tokens",

@@ -20,7 +20,6 @@ from alignment.training.trainer import Row, StepTrainer
 class Kto(StepTrainer, KTOTrainer):
     config_class = KTOConfig
     filler = {"prompt_ids": [0], "completion_ids": [0], "label": True}
-    uses_reference = True
     # As in TRL, one shuffle serves every epoch. Rows keep their partners, so the reference is scored once.
     reshuffles = False
     metric_units = {

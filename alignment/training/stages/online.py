@@ -10,7 +10,6 @@ from alignment.recipe.schema import Recipe
 from alignment.training import advantages, ranks, rollouts, trl_private
 from alignment.training.online_trainer import OnlineTrainer
 from alignment.training.rollouts import Sample
-from alignment.training.trainer import StepTrainer
 
 
 class Rloo(OnlineTrainer, trl_private.GivenSamples, RLOOTrainer):
@@ -26,7 +25,7 @@ class Rloo(OnlineTrainer, trl_private.GivenSamples, RLOOTrainer):
         """
         recipe = self.recipe
         dropout = recipe.train.dropout or (recipe.uses_adapter and recipe.lora.dropout)
-        noisy = dropout or self.args.neftune_noise_alpha or recipe.method == "int8"
+        noisy = dropout or self.args.neftune_noise_alpha or recipe.method_spec.bits == 8
         return bool(recipe.loss.beta) and not noisy and not self.args.normalize_advantages
 
     def compare(self, passes: list[list[Sample]]) -> None:
@@ -92,6 +91,3 @@ class Grpo(OnlineTrainer, _PassMean):
         if self.recipe.online.vllm:
             inputs["sampling_per_token_logps"] = rollouts.padded([s.sampler for s in samples], log_probs.device)
         return inputs
-
-
-ONLINE_TRAINERS: dict[str, type[StepTrainer]] = {"rloo": Rloo, "grpo": Grpo}

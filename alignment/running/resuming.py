@@ -13,10 +13,10 @@ from alignment.data import first_release
 from alignment.errors import UserError
 from alignment.files import building
 from alignment.inputs import Inputs, data_damage, gather_inputs, pinned_origin, stored_chat
-from alignment.places import contents, is_local, places, respelled, same_path
 from alignment.recipe.identity import experiment
 from alignment.recipe.origin import Origin
 from alignment.recipe.schema import Recipe
+from alignment.running.input_paths import contents, is_local, places, respelled, same_path
 from alignment.runs import Run
 
 _ELSEWHERE = "Restore it to resume, or choose another output_dir."
@@ -133,7 +133,7 @@ def _continuation(run: Run, recipe: Recipe) -> str:
         *("alignment", recipe.stage, f"--recipe={run.recipe_file}", f"model.path={run.folder}", f"output_dir={folder}"),
         *(f"{name}={_typed(value)}" for name, value in (changes | {key: round(more, 6)}).items()),
     ]
-    reference = "" if recipe.stage in ("sft", "reward") else ", with that model as the reference"
+    reference = ", with that model as the reference" if recipe.stage_spec.reference or recipe.is_online else ""
     return (
         f"\nThat run has finished. This trains its model further, under a new learning rate schedule{reference}:"
         f"\n  {shlex.join(command)}"

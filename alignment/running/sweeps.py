@@ -8,9 +8,9 @@ import sys
 
 from alignment import signals
 from alignment.errors import died
-from alignment.jobs import STOPPED, output_dir
 from alignment.recipe import overrides
 from alignment.recipe.compose import Request
+from alignment.running.jobs import STOPPED, output_dir
 from alignment.runs import Run
 
 

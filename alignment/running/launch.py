@@ -16,10 +16,11 @@ from alignment.paths import cache_dir, shipped
 from alignment.planning.host import cores
 from alignment.planning.plan import Plan
 from alignment.recipe.hardware_schema import Hardware
+from alignment.running import handover
 from alignment.runs import Run
 
 DEFAULT_PORT = 29500
-WORKER = "alignment.worker"
+WORKER = "alignment.running.worker"
 # Other nodes wait while node 0 downloads and prepares the data.
 _MEETING_SECONDS = 4 * 3600
 # After a failure, the launcher gets this long to end its ranks and write its log.
@@ -31,11 +32,12 @@ def launch(run: Run, plan: Plan, hw: Hardware) -> None:
     with signals.stopping_through(run.stop_file):
         try:
             if plan.sharding in ("none", "device_map"):
-                from alignment.worker import work
+                from alignment.running.worker import work
 
                 work(run)
             else:
-                _launch_ranks(run, plan, hw)
+                with handover.offered() as variables:
+                    _launch_ranks(run, plan, hw, variables)
         except OutOfMemory as error:
             # A leaner plan would go on training, and the request would be forgotten.
             if run.stop_file.exists():
@@ -82,7 +84,7 @@ def environment(plan: Plan, hw: Hardware) -> dict[str, str]:
     return variables
 
 
-def _launch_ranks(run: Run, plan: Plan, hw: Hardware) -> None:
+def _launch_ranks(run: Run, plan: Plan, hw: Hardware, variables: dict[str, str]) -> None:
     if plan.sharding in ("zero2", "zero3"):
         _clear_stale_build_locks()
     node = hw.node_rank or 0
@@ -93,7 +95,7 @@ def _launch_ranks(run: Run, plan: Plan, hw: Hardware) -> None:
     with log.open("w") as errors:
         launcher = subprocess.Popen(
             command(run, plan, hw),
-            env=environment(plan, hw),
+            env=environment(plan, hw) | variables,
             stderr=errors,
             start_new_session=True,
             preexec_fn=_shield_launcher,

@@ -21,7 +21,7 @@ def frozen_adapter_bytes(recipe: Recipe, compute: int = 4) -> int:
 
 
 def dequantizes(recipe: Recipe) -> bool:
-    origin = _local_origin(recipe) if recipe.method not in ("qlora", "int8") else None
+    origin = None if recipe.method_spec.bits else _local_origin(recipe)
     return origin is not None and origin.quantization is not None
 
 

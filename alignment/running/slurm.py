@@ -1,15 +1,17 @@
 """Writes the Slurm script for a training command."""
 
+import os
 import shlex
 import sys
 from pathlib import Path
 
 from alignment.errors import UserError
-from alignment.jobs import output_dir, placed
-from alignment.launch import DEFAULT_PORT
 from alignment.planning.display import plan_summary
 from alignment.planning.planner import choose
 from alignment.recipe.compose import Request
+from alignment.running.jobs import output_dir, placed
+from alignment.running.launch import DEFAULT_PORT
+from alignment.specs.registry import PLUGINS
 
 _SCRIPT = """\
 #!/bin/bash
@@ -24,7 +26,7 @@ _SCRIPT = """\
 #SBATCH --signal=B:USR1@{warning}
 
 cd {cwd} || exit 1
-address=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+{plugins}address=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 port=$(({port} + SLURM_JOB_ID % 1000))
 # Slurm 22.05 to 23.02 does not pass --cpus-per-task on to srun.
 export SRUN_CPUS_PER_TASK=${{SLURM_CPUS_PER_TASK:-{cores}}}
@@ -95,6 +97,7 @@ def write_script(request: Request, file: Path, multirun: bool = False) -> int:
         warning=max(_WARNING_SECONDS, round(_SECONDS_PER_GIB * plan.checkpoint_gib)),
         ram=int(1.25 * plan.host_ram_gib) + 8,
         cwd=shlex.quote(str(Path.cwd())),
+        plugins=f"export {PLUGINS}={shlex.quote(os.environ[PLUGINS])}\n" if PLUGINS in os.environ else "",
         port=DEFAULT_PORT,
         run=shlex.quote(str(folder)),
         command=shlex.join([sys.executable, "-m", "alignment", *pinned.arguments()]),

@@ -21,7 +21,7 @@ def examine_start(recipe: Recipe, inputs: Inputs) -> list[str]:
     if follows and own is not None and own.chat_template not in (None, inputs.chat.tokenizer.chat_template):
         keys = [f"model.{name}" for name in ("template", "template_args", "tokenizer") if getattr(model, name)]
         deviations.append(f"template: not the one that {model.path} was trained with, because of {' and '.join(keys)}")
-    if recipe.uses_adapter or recipe.method == "freeze":  # The other methods train every row.
+    if recipe.has_frozen_weights:  # The other methods train every row.
         _add_untrained_markers(inputs)
     return deviations
 

@@ -11,14 +11,14 @@ from alignment.data.prepare import open_prepared
 from alignment.errors import UserError
 from alignment.files import building, write_atomically
 from alignment.inputs import Inputs
-from alignment.places import contents, places
 from alignment.planning.plan import Plan
 from alignment.planning.timing import with_lengths
 from alignment.recipe import published
 from alignment.recipe.schema import Recipe
 from alignment.recipe.typed import to_yaml
-from alignment.resuming import check_same_inputs as check_same_inputs
-from alignment.resuming import check_same_recipe as check_same_recipe
+from alignment.running.input_paths import contents, places
+from alignment.running.resuming import check_same_inputs as check_same_inputs
+from alignment.running.resuming import check_same_recipe as check_same_recipe
 from alignment.runs import Run, write_json
 
 _PACKAGES = ("alignment-recipes", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "bitsandbytes")

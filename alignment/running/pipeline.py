@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from alignment import by_hand, jobs
 from alignment.errors import UserError, suggest
 from alignment.files import write_atomically
 from alignment.paths import cache_dir
@@ -23,9 +22,11 @@ from alignment.recipe.identity import experiment_id
 from alignment.recipe.origin import Origin
 from alignment.recipe.quantization import base_quantization
 from alignment.recipe.rehearsal import has_local_data
-from alignment.recipe.schema import ONLINE_STAGES, STAGES, Recipe
+from alignment.recipe.schema import Recipe
+from alignment.running import jobs, user_launcher
+from alignment.running.sweeps import run_apart
 from alignment.runs import Run
-from alignment.sweeps import run_apart
+from alignment.specs import STAGES
 
 # Later stages get these from the run before them.
 _FIRST_ONLY = ("model.path", "model.revision", "model.tokenizer", "model.template", "model.shape")
@@ -49,7 +50,7 @@ class Stage:
 
 def train(request: Request) -> int:
     """Ends with the first stage that fails or is stopped. The same command goes on from it."""
-    if by_hand.is_launched():
+    if user_launcher.is_launched():
         raise UserError("A pipeline starts its own ranks. Run it without a launcher, with hw.devices=N.")
     stages = lay_out(request)
     runs = requests(stages)
@@ -83,7 +84,7 @@ def preview(request: Request) -> int:
 
 
 def download(request: Request) -> None:
-    from alignment.download import conclude, download_stage
+    from alignment.running.download import conclude, download_stage
 
     stages, earlier_folders = lay_out(request), set[str]()
     for name, each in requests(stages).items():
@@ -200,8 +201,8 @@ def _keys(texts: list[str]) -> set[str]:
 
 def _reaches(key: str, stage: str, chain: list[str], follows: bool) -> bool:
     """Whether an override that names no stage is for this one."""
-    if key.startswith("online.") and {*chain} & {*ONLINE_STAGES}:
-        return stage in ONLINE_STAGES
+    if key.startswith("online.") and any(STAGES[name].is_online for name in chain):
+        return STAGES[stage].is_online
     if key == "hub.push":
         return stage == chain[-1]
     return key != "published" and not (follows and key.startswith(_FIRST_ONLY))
@@ -223,10 +224,11 @@ def _chosen(chain: dict[str, str | None], wanted: str | None) -> dict[str, str |
 
 def _feeders(name: str, earlier: list[str], given: set[str]) -> dict[str, str]:
     """A reward model is not a policy: the stage after it starts from the one before it."""
-    policies = [stage for stage in earlier if stage != "reward"]
+    policies = [stage for stage in earlier if not STAGES[stage].is_scorer]
+    scorers = [stage for stage in earlier if stage not in policies]
     fed = {"model.path": policies[-1]} if policies else {}
-    if name in ONLINE_STAGES and "reward" in earlier:
-        fed["online.reward"] = "reward"
+    if STAGES[name].is_online and scorers:
+        fed["online.reward"] = scorers[-1]
     return {key: stage for key, stage in fed.items() if key not in given}
 
 
@@ -235,7 +237,7 @@ def _stand_in(recipe: Recipe) -> Path:
     shape = recipe.model.shape
     assert shape is not None
     folder = cache_dir("stand-ins") / f"{recipe.stage}-{shape.family}-{shape.parameters}"
-    if recipe.stage == "reward":
+    if recipe.stage_spec.is_scorer:
         config = {
             "model_type": shape.family, "hidden_size": shape.hidden_size, "num_hidden_layers": shape.layers,
             "num_attention_heads": shape.heads, "num_key_value_heads": shape.kv_heads, "head_dim": shape.head_dim,

@@ -8,7 +8,6 @@ from huggingface_hub import constants
 from transformers import AutoModelForCausalLM
 from transformers.utils.import_utils import is_env_variable_true
 
-from alignment import jobs
 from alignment.data.sources import resolve
 from alignment.inputs import gather_inputs
 from alignment.judging.judge import check_judge
@@ -25,6 +24,7 @@ from alignment.recipe.eval_schema import is_endpoint
 from alignment.recipe.origin import Origin
 from alignment.recipe.rewards import names_function
 from alignment.recipe.schema import Recipe
+from alignment.running import jobs
 from alignment.runs import Run
 
 

@@ -22,8 +22,8 @@ from alignment.recipe.origin import resolve_origin
 from alignment.recipe.schema import Recipe
 from alignment.recipe.typed import merged, nested, to_recipe
 from alignment.results.evaluate import measure
-from alignment.results.fit import Labelled
 from alignment.results.held_out import StoredPrompts, hold_out
+from alignment.results.label_metrics import Labelled
 from alignment.results.report import write_report
 from alignment.runs import Run, write_json
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from alignment.models.scoring import Answer
-from alignment.recipe.schema import Loss, listed
+from alignment.recipe.schema import Loss
 from alignment.results.bootstrap import Bootstrap, Figure, Statistic, mean, share_ordered, share_positive
+from alignment.specs import STAGES, Rows
 from alignment.training.stages.sft import trained_mask
 from alignment.training.trainer import Row
 
 _CONFIDENCE_BINS = 5
-_PER_TOKEN = {"sigmoid_norm", "ipo"}  # These losses rank answers by their mean log-ratio, and not by its sum.
 _ACCURACY, _MARGIN, _LONGER = "Preference accuracy", "Margin", "Accuracy of picking the longer answer"
 
 
@@ -28,12 +28,11 @@ class Labelled:
 
     @classmethod
     def of(cls, stage: str, rows: list[Row]) -> "Labelled":
-        answers = [answer for row in rows for answer in _answers(stage, row)]
-        good = (
-            [row["label"] for row in rows]
-            if stage == "kto"
-            else [stage == "sft" or n % 2 == 0 for n in range(len(answers))]
-        )
+        kind = STAGES[stage].rows
+        answers = [answer for row in rows for answer in _answers(kind, row)]
+        good = [row["label"] for row in rows] if kind == Rows.LABELLED else [True] * len(answers)
+        if kind == Rows.PAIRS:
+            good[1::2] = [False] * len(rows)
         return cls(stage, answers, np.array(good, dtype=bool), [prompt_ids(answer) for answer in answers])
 
     @property
@@ -41,7 +40,7 @@ class Labelled:
         return np.array([answer.weights.sum() for answer in self.answers])
 
     def bootstrap(self) -> Bootstrap:
-        return Bootstrap(self.topics[:: 2 if self.stage in ("dpo", "reward") else 1])
+        return Bootstrap(self.topics[:: 2 if STAGES[self.stage].rows == Rows.PAIRS else 1])
 
 
 def prompt_ids(answer: Answer) -> tuple[int, ...]:
@@ -49,9 +48,9 @@ def prompt_ids(answer: Answer) -> tuple[int, ...]:
     return tuple(answer.ids[: answer.weights.argmax()].tolist())
 
 
-def _answers(stage: str, row: Row) -> list[Answer]:
-    if stage != "sft":
-        sides = ("completion_ids",) if stage == "kto" else ("chosen_ids", "rejected_ids")
+def _answers(kind: Rows, row: Row) -> list[Answer]:
+    if kind != Rows.CONVERSATIONS:
+        sides = ("completion_ids",) if kind == Rows.LABELLED else ("chosen_ids", "rejected_ids")
         return [Answer.after(row["prompt_ids"], row[side]) for side in sides]
     edges = list(itertools.accumulate(row.get("seq_lengths", [])[:-1]))
     ids, weights = np.array(row["input_ids"], dtype=np.int64), np.array(trained_mask(row), dtype=np.float32)
@@ -60,38 +59,37 @@ def _answers(stage: str, row: Row) -> list[Answer]:
 
 def fit_figures(held: Labelled, after: np.ndarray, before: np.ndarray | None, loss: Loss) -> dict[str, Figure]:
     """`after` and `before` are log-probabilities, or a reward model's scores. A new reward model has no `before`."""
-    figure, lengths = held.bootstrap().figure, held.lengths
-    if held.stage == "reward":
-        margins, earlier = _margins(after), None if before is None else _margins(before)
-        return {
-            "accuracy": figure(_ACCURACY, share_positive(margins), 0.5 if earlier is None else share_positive(earlier)),
-            "longer_accuracy": figure(_LONGER, share_positive(_margins(lengths))),
-            "margin": figure(_MARGIN, mean(margins), 0.0 if earlier is None else mean(earlier)),
-            "calibration_error": figure("Calibration error", _calibration_error(margins)),
-        }
-    assert before is not None
-    if held.stage == "sft":
+    stage, figure, lengths = STAGES[held.stage], held.bootstrap().figure, held.lengths
+    if stage.rows == Rows.CONVERSATIONS:
+        assert before is not None
         return {"loss": figure("Loss per token", mean(-after, lengths), mean(-before, lengths))}
-    types = set(listed(loss.type))
-    per_token = types & _PER_TOKEN and not types - _PER_TOKEN - {"sft"}
-    rewards = loss.beta * (after - before) / (lengths if per_token else 1)
-    if held.stage == "dpo":
-        figures = {
-            "accuracy": figure(_ACCURACY, share_positive(_margins(rewards)), 0.5),
-            "longer_accuracy": figure(_LONGER, share_positive(_margins(lengths))),
-            "margin": figure(_MARGIN, mean(_margins(rewards)), 0.0),
-        }
-        if types in ({"sigmoid"}, {"sigmoid_norm"}):
-            figures["preference_loss"] = figure("DPO loss", mean(np.logaddexp(0, -_margins(rewards))), float(np.log(2)))
-        return figures
+    if stage.reference:  # The start's rewards are all 0, and so it ranks by chance.
+        after, before = stage.rewards(loss, after - before, lengths), None
+    elif not stage.is_scorer:
+        after, before = (stage.rewards(loss, each, lengths) for each in (after, before))
     if held.good.all() or not held.good.any():
         return {}
-    good, bad = (mean(rewards * side, side) for side in (held.good, ~held.good))
-    return {
-        "accuracy": figure(_ACCURACY, share_ordered(rewards, held.good), 0.5),
-        "longer_accuracy": figure(_LONGER, share_ordered(lengths, held.good)),
-        "margin": figure(_MARGIN, lambda weights: good(weights) - bad(weights), 0.0),
+    accuracy, margin = _ranking(held, after)
+    was_accuracy, was_margin = (0.5, 0.0) if before is None else _ranking(held, before)
+    figures = {
+        "accuracy": figure(_ACCURACY, accuracy, was_accuracy),
+        "longer_accuracy": figure(_LONGER, _ranking(held, lengths)[0]),
+        "margin": figure(_MARGIN, margin, was_margin),
     }
+    if stage.is_scorer:
+        figures["calibration_error"] = figure("Calibration error", _calibration_error(_margins(after)))
+    elif stage.rows == Rows.PAIRS and (losses := stage.pair_losses(loss, _margins(after))) is not None:
+        earlier = stage.pair_losses(loss, _margins(np.zeros_like(after) if before is None else before))
+        figures["preference_loss"] = figure(f"{stage.title} loss", mean(losses), mean(earlier))
+    return figures
+
+
+def _ranking(held: Labelled, rewards: np.ndarray) -> tuple[Statistic, Statistic]:
+    """How often good answers have the higher reward, and by how much."""
+    if STAGES[held.stage].rows == Rows.PAIRS:
+        return share_positive(_margins(rewards)), mean(_margins(rewards))
+    good, bad = (mean(rewards * side, side) for side in (held.good, ~held.good))
+    return share_ordered(rewards, held.good), lambda weights: good(weights) - bad(weights)
 
 
 def _margins(values: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""One rank: a run directory in, a model out. `python -m alignment.worker RUN` is what accelerate starts."""
+"""One rank: a run directory in, a model out. `python -m alignment.running.worker RUN` is what accelerate starts."""
 
 import contextlib
 import faulthandler
@@ -28,6 +28,7 @@ from alignment.models.tuning import tune_process
 from alignment.planning.host import ram_gib
 from alignment.planning.plan import Plan
 from alignment.recipe.quantization import base_quantization
+from alignment.running import handover
 from alignment.runs import Run
 from alignment.training import ranks
 from alignment.training.beginning import Beginning, NoStepsLeft
@@ -40,6 +41,7 @@ from alignment.training.progress import Progress
 @naming_memory_errors()
 def work(run: Run, callbacks: tuple[TrainerCallback, ...] = ()) -> None:
     """Train to the end and write model/, or save and leave if the run's stop file appears."""
+    callbacks = (*callbacks, *handover.take())
     recipe, plan = run.recipe(), Plan.of(run)
     tune_process(plan.device)
     inputs = stored_inputs(run)
@@ -71,7 +73,7 @@ def _announce(run: Run, built: Built) -> None:
     tuned = sum(full_shape(parameter).numel() for parameter in trainable(model).values())
     total = count_weights(model)
     ranks.say(f"Parameters: {tuned:,} trainable of {total:,} ({tuned / total:.2%}).")
-    if built.trainer.recipe.method == "freeze":
+    if built.trainer.recipe.method_spec.trains_chosen:
         ranks.say(f"Training: {subset.describe(model)}.")
     if built.start.plain_because:
         ranks.say(f"Taking the plain padded path: {built.start.plain_because}.")
@@ -124,7 +126,7 @@ class _ModelWriter:
         if not ranks.is_main():
             return None
         try:
-            if self.recipe.method == "freeze":
+            if self.recipe.method_spec.trains_chosen:
                 # Frozen weights may have been rounded as they loaded, so they are read again.
                 model = load_unrounded(self.recipe, trainer.plan, inputs.origin, inputs.chat)
                 subset.overlay(model, weights, self.built.start.new_ids)
@@ -144,7 +146,7 @@ class _ModelWriter:
         # PEFT keeps the base's pad id, under which a reward model would score a short row's padding. Padding on the
         # left is never last, and moves no score where positions are relative.
         is_rotary = hasattr(model.config, "rope_parameters")
-        if recipe.stage == "reward" and recipe.uses_adapter and is_rotary:
+        if recipe.stage_spec.is_scorer and recipe.uses_adapter and is_rotary:
             settings["padding_side"] = "left"
         write_tokenizer(folder, tokenizer, self.sentencepiece, **settings)
         chain = {"quantization": quantization, "runs": self.run.record()["chain"]}

@@ -7,10 +7,11 @@ import contextlib
 import os
 from datetime import timedelta
 
-from alignment import jobs, signals
+from alignment import signals
 from alignment.errors import UserError
 from alignment.planning.display import plan_summary
 from alignment.recipe.compose import Request
+from alignment.running import jobs
 from alignment.runs import Run
 
 
@@ -33,7 +34,7 @@ def train(request: Request) -> int:
     import torch.distributed as dist
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-    from alignment.worker import work
+    from alignment.running.worker import work
 
     # The process group belongs to the strategy and starts later. Until then the ranks share the launcher's store.
     store, rank, _ = next(dist.rendezvous("env://", timeout=timedelta(hours=4)))

@@ -6,10 +6,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from alignment import hub, launch
+from alignment import hub
 from alignment.errors import KernelFailed, OutOfMemory, RunFailed, UserError
 from alignment.files import remove_folder
-from alignment.places import contents, is_local, places, respelled, same_path
 from alignment.planning.display import plan_summary
 from alignment.planning.hardware import has_card, require_present
 from alignment.planning.plan import Plan
@@ -19,7 +18,10 @@ from alignment.recipe.compose import Request
 from alignment.recipe.hardware_schema import Hardware
 from alignment.recipe.identity import experiment_id
 from alignment.recipe.schema import Recipe, listed
+from alignment.running import launch
+from alignment.running.input_paths import contents, is_local, places, respelled, same_path
 from alignment.runs import Run
+from alignment.specs import AUTO
 
 # The exit status of a run that saved and left because it was asked to: sysexits' "try again later".
 STOPPED = 75
@@ -47,7 +49,7 @@ def decide(request: Request) -> tuple[Run, Recipe, Plan]:
     asked = request.compose()
     run = Run(output_dir(asked))
     # On other hardware `auto` could come to another method, which would be another experiment.
-    if asked.method == "auto" and run.has_progress():
+    if asked.method == AUTO and run.has_progress():
         request = request.adding(f"method={run.record()['method']}")
     recipe, plan = choose(request.compose)
     if recipe.smoke:
@@ -137,11 +139,11 @@ def _check_reporters(recipe: Recipe) -> None:
 @contextlib.contextmanager
 def open_run(run: Run, recipe: Recipe, plan: Plan) -> Iterator[bool]:
     """Holds the directory, readies it, and records a failure in it. Yields whether there is training left to do."""
-    from alignment import opening, resuming
     from alignment.data.report import summary_text
     from alignment.inputs import gather_inputs
     from alignment.judging.rewarding import pin_reward
-    from alignment.starting import examine_start
+    from alignment.running import resuming, run_setup
+    from alignment.running.start_checks import examine_start
 
     inputs = None
     if not run.has_progress():
@@ -155,14 +157,14 @@ def open_run(run: Run, recipe: Recipe, plan: Plan) -> Iterator[bool]:
             resuming.reopen(run, recipe)
             print("Data      the run's own {train_rows:,} rows to train on".format(**run.record()["data"]), flush=True)
         else:
-            opening.create(run, recipe, plan, inputs, deviations)
+            run_setup.create(run, recipe, plan, inputs, deviations)
         if recipe.is_online and not recipe.smoke:
             pin_reward(run, recipe)
         if run.model.is_dir():
             print(f"The run in {run.folder} has finished training, and is left as it is.")
             yield False
             return
-        opening.set_out(run, recipe, plan)
+        run_setup.set_out(run, recipe, plan)
         try:
             yield True
         except BaseException as error:
@@ -176,7 +178,7 @@ def open_run(run: Run, recipe: Recipe, plan: Plan) -> Iterator[bool]:
 
 def _train_replanning(run: Run, recipe: Recipe, plan: Plan) -> None:
     from alignment.models.loading import release_memory
-    from alignment.opening import can_resume, set_out
+    from alignment.running.run_setup import can_resume, set_out
 
     while True:
         try:

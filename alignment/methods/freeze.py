@@ -1,0 +1,65 @@
+"""Partial fine-tuning: the last layers, or the modules that the recipe names."""
+
+from typing import Any
+
+from alignment.errors import UserError
+from alignment.planning.methods import distinct, picked_weights, unchecked_names, weights_of
+from alignment.planning.step_sizes import ALIASES, Subset, layer_linears
+from alignment.recipe.schema import Recipe
+from alignment.specs import Method, Trains
+
+
+class _Freeze(Method):
+    def check(self, recipe: Recipe) -> None:
+        freeze, shape = recipe.freeze, recipe.model.shape
+        if freeze.last_layers < 0 or not (freeze.last_layers or freeze.modules):
+            raise UserError(
+                f"freeze.layers is {freeze.layers}, so nothing would train. Set it above 0, or name freeze.modules."
+            )
+        if shape and (freeze.layers or 0) > shape.layers:
+            raise UserError(
+                f"freeze.layers={freeze.layers} is more than this model's {shape.layers} layers. Lower it, or use "
+                "method=full."
+            )
+
+    def step_fields(self, recipe: Recipe, compute: int, gpus: int) -> dict[str, Any]:
+        return {"subset": _subset(recipe)}
+
+    def notes(self, recipe: Recipe, precision: str, sharding: str) -> list[str]:
+        held = f"Frozen weights are held in {precision}, and are saved as they were. What trains is in fp32."
+        return [held] * (precision != "fp32") + unchecked_names(recipe, "freeze.modules", recipe.freeze.modules)
+
+
+def _subset(recipe: Recipe) -> Subset:
+    shape, weights = recipe.model.shape, list(weights_of(recipe))
+    assert shape is not None
+    picked = picked_weights(recipe, weights, recipe.freeze.modules or [], "freeze.modules")
+    first = shape.layers - recipe.freeze.last_layers
+    last = [each for each in weights if each.name == "score.weight" or (each.layer is not None and each.layer >= first)]
+    trained = list(dict.fromkeys([*(weights if picked is None else picked), *last]))
+    roles = {each.role for each in trained}
+    if shape.tied_embeddings and roles & {"embedding", "head"}:
+        roles |= {"embedding", "head"}
+    per_layer = [0] * shape.layers
+    for each in trained:
+        if each.layer is not None:
+            per_layer[each.layer] += each.size
+    modules = {each.name.split(".")[-2] for each in trained if each.layer is not None and len(each.sizes) == 2}
+    linears = {name for module in modules for name in ALIASES.get(module, (module,))}
+    return Subset(
+        parameters=sum(each.size for each in distinct(shape, trained)),
+        per_layer=tuple(per_layer),
+        linears=tuple(each.name for each in layer_linears(shape) if each.name in linears),
+        embedding="embedding" in roles,
+        inputs=bool(roles & {"embedding", "input"}),
+        head="head" in roles,
+    )
+
+
+FREEZE = _Freeze(
+    name="freeze",
+    trains=Trains.CHOSEN,
+    mixin="alignment.training.methods.freeze:FreezeSteps",
+    sections=("freeze",),
+    leaner=("lora", "qlora"),
+)

@@ -1,0 +1,98 @@
+"""Where released modules and names are now. Their old import paths go on working through these two tables."""
+
+import importlib
+import importlib.abc
+import importlib.util
+import sys
+from collections.abc import Callable
+from types import CodeType, ModuleType
+from typing import Any
+
+MODULES = {
+    "alignment.by_hand": "alignment.running.user_launcher",
+    "alignment.commands.using": "alignment.commands.run_results",
+    "alignment.jobs": "alignment.running.jobs",
+    "alignment.launch": "alignment.running.launch",
+    "alignment.opening": "alignment.running.run_setup",
+    "alignment.pipeline": "alignment.running.pipeline",
+    "alignment.planning.start": "alignment.planning.earlier_run",
+    "alignment.planning.step": "alignment.planning.step_sizes",
+    "alignment.results.fit": "alignment.results.label_metrics",
+    "alignment.results.later": "alignment.results.reevaluation",
+    "alignment.slurm": "alignment.running.slurm",
+    "alignment.sweeps": "alignment.running.sweeps",
+    "alignment.worker": "alignment.running.worker",
+}
+
+
+def _at(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(f"alignment.{module}"), name)
+
+
+def _each(registry: str, field: str) -> dict[str, Any]:
+    """The specs that have this field set, with its value."""
+    return {name: value for name, spec in _at("specs", registry).items() if (value := getattr(spec, field))}
+
+
+# By module, the names that have left it. Each is now in another module, or is a table that the specs can still give.
+NAMES: dict[str, dict[str, str | Callable[[], Any]]] = {
+    "alignment.planning.methods": {
+        "EXPERTS_REFUSAL": "methods.galore",
+        "HALF_WEIGHT_METHODS": lambda: tuple(_each("METHODS", "half_weights")),
+        "UPDATE_BLOCK": "methods.galore",
+    },
+    "alignment.planning.planner": {"AUTO_METHODS": lambda: tuple(_each("METHODS", "automatic"))},
+    "alignment.recipe.method_schema": {
+        "GALORE_OPTIMIZERS": "methods.galore",
+        "SVDS": "methods.galore",
+        "check_method": "recipe.checks",
+    },
+    "alignment.recipe.online_schema": {"check_online": "recipe.checks"},
+    "alignment.recipe.schema": {
+        "ADAPTER_METHODS": lambda: tuple(_each("METHODS", "is_adapter")),
+        "METHODS": lambda: tuple(_at("specs", "METHODS")),
+        "ONLINE_STAGES": lambda: tuple(_each("STAGES", "is_online")),
+        "STAGES": lambda: tuple(_at("specs", "STAGES")),
+    },
+    "alignment.recipe.trl_names": {
+        "FREE_FIELDS": lambda: {name: _at("recipe.trl_names", "free_fields")(name) for name in _at("specs", "STAGES")},
+        "LOSS_TYPES": lambda: {name: list(losses) for name, losses in _each("STAGES", "losses").items()},
+    },
+    "alignment.training.build": {
+        "METHOD_STEPS": lambda: _each("METHODS", "mixin_class"),
+        "TRAINERS": lambda: _each("STAGES", "trainer_class"),
+    },
+    "alignment.training.stages.online": {
+        "ONLINE_TRAINERS": lambda: {
+            name: _at("specs", "STAGES")[name].trainer_class for name in _each("STAGES", "is_online")
+        }
+    },
+}
+
+
+class Moves(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """An old path gives the very module of the new one, so its state is shared and `python -m` runs it."""
+
+    def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> Any:
+        if name in MODULES:
+            return importlib.util.spec_from_loader(name, self)
+        if name in NAMES:
+            others = (finder.find_spec(name, path, target) for finder in sys.meta_path if not isinstance(finder, Moves))
+            if spec := next(filter(None, others), None):
+                spec.loader.create_module = lambda spec: _WithMovedNames(spec.name)  # type: ignore[union-attr,method-assign]
+            return spec
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(MODULES[module.__name__])
+
+    def get_code(self, name: str) -> CodeType:
+        spec: Any = importlib.util.find_spec(MODULES[name])
+        return spec.loader.get_code(spec.name)
+
+
+class _WithMovedNames(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if (now := NAMES[self.__name__].get(name)) is None:
+            raise AttributeError(f"module '{self.__name__}' has no attribute '{name}'")
+        return now() if callable(now) else _at(now, name)

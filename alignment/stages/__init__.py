@@ -1,0 +1,9 @@
+"""The shipped stages. Each has a trainer in training/stages and its defaults in recipes/stage."""
+
+from alignment.stages.dpo import DPO
+from alignment.stages.kto import KTO
+from alignment.stages.online import GRPO, RLOO
+from alignment.stages.reward import REWARD
+from alignment.stages.sft import SFT
+
+SHIPPED = (SFT, REWARD, DPO, KTO, RLOO, GRPO)
