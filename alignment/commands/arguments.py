@@ -36,6 +36,10 @@ def add_recipe(sub: Parser) -> None:
     sub.add_argument("--recipe", "--config-name", "-cn", metavar="FILE", help="a YAML file of choices and keys")
 
 
+def add_multirun(sub: Parser) -> None:
+    sub.add_argument("--multirun", "-m", action="store_true", help="take every combination of key=a,b values")
+
+
 def add_json(sub: Parser) -> None:
     sub.add_argument("--json", action="store_true", help="print one JSON object")
 

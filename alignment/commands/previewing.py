@@ -6,8 +6,19 @@ import json
 import sys
 from pathlib import Path
 
-from alignment.commands.arguments import Commands, Handler, Parser, add_config_dirs, add_json, add_recipe, request_of
+from alignment.commands.arguments import (
+    Commands,
+    Handler,
+    Parser,
+    add_config_dirs,
+    add_json,
+    add_multirun,
+    add_recipe,
+    request_of,
+)
 from alignment.errors import UserError
+from alignment.planning.plan import Plan
+from alignment.recipe.compose import Request
 from alignment.recipe.schema import Recipe
 from alignment.specs import AUTO, METHODS, STAGES
 
@@ -19,7 +30,8 @@ def register(commands: Commands) -> None:
         add_recipe(sub)
         return sub
 
-    add_json(composing("plan", _plan, "say what would run and whether it fits"))
+    add_json(sub := composing("plan", _plans, "say what would run and whether it fits"))
+    add_multirun(sub)
     add_json(sub := composing("data", _data, "show what would be trained on"))
     sub.add_argument("--dump", type=Path, metavar="FILE", help="write the trainer's token ids as JSON Lines")
     sub.add_argument("--samples", type=int, default=3, metavar="N", help="rows to show (default 3)")
@@ -28,20 +40,33 @@ def register(commands: Commands) -> None:
     commands.add("doctor", _doctor, "check cards, driver and packages")
 
 
-def _plan(args: argparse.Namespace) -> int:
-    from alignment.data.lengths import estimated_lengths
+def _plans(args: argparse.Namespace) -> int:
     from alignment.planning.display import plan_text
+    from alignment.running.sweeps import combinations
+
+    requests = combinations(request_of(args)) if args.multirun else {"": request_of(args)}
+    planned = {name: _plan(request) for name, request in requests.items()}
+    if args.json:
+        plans = {name: plan.to_dict() for name, (_, plan) in planned.items()}
+        print(json.dumps(plans if args.multirun else plans[""]))
+    else:
+        texts = (f"Run: {name}\n" * bool(name) + plan_text(*each) for name, each in planned.items())
+        print("\n\n".join(texts))
+    return 0 if all(plan.fits for _, plan in planned.values()) else 2
+
+
+def _plan(request: Request) -> tuple[Recipe, Plan]:
+    from alignment.data.lengths import estimated_lengths
     from alignment.planning.planner import choose
     from alignment.planning.timing import with_lengths
 
-    recipe, plan = choose(request_of(args).compose)
+    recipe, plan = choose(request.compose)
     try:
         if lengths := estimated_lengths(recipe):
             plan = with_lengths(recipe, plan, lengths)
     except UserError as error:  # What fits does not depend on the data.
         plan.notes.append(f"The data cannot be read, so its lengths are not known. {error}")
-    print(json.dumps(plan.to_dict()) if args.json else plan_text(recipe, plan))
-    return 0 if plan.fits else 2
+    return recipe, plan
 
 
 def _data(args: argparse.Namespace) -> None:

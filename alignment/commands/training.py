@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from alignment.commands.arguments import Commands, add_recipe, request_of
+from alignment.commands.arguments import Commands, add_multirun, add_recipe, request_of
 from alignment.specs import STAGES
 
 
@@ -12,7 +12,7 @@ def register(commands: Commands) -> None:
         sub = commands.add(stage, _train, STAGES[stage].summary)
         sub.set_defaults(stage=stage)
         add_recipe(sub)
-        sub.add_argument("--multirun", "-m", action="store_true", help="run every combination of key=a,b values")
+        add_multirun(sub)
         sub.add_argument("--slurm", type=Path, metavar="FILE", help="write a script for sbatch instead of training")
     sub = commands.add("pipeline", _pipeline, "train a model's stages one after another; dpo.KEY=value reaches one")
     sub.set_defaults(stage="sft")

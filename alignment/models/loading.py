@@ -171,6 +171,8 @@ def lora_config(recipe: Recipe, start: Start) -> LoraConfig | None:
         r=recipe.lora.r,
         lora_alpha=recipe.lora.alpha,
         lora_dropout=recipe.lora.dropout,
+        use_dora=recipe.lora.use_dora,
+        use_rslora=recipe.lora.use_rslora,
         target_modules=lora_targets(model, recipe.lora.targets),
         fan_in_fan_out=model.config.model_type == "gpt2" and not recipe.method_spec.bits,
         trainable_token_indices=rows if start.new_ids else None,

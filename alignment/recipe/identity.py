@@ -17,6 +17,7 @@ _INCIDENTAL = (
 # Null values are left out of an id, except inside `data.mix`. These keys came after the first release, so they are
 # left out there too, and the ids of that release stay as they were.
 _LATER_SOURCE_KEYS = ("parse_json", "reasoning", "turn", "template_args", "numbering")
+_LATER_SWITCHES = ("use_dora", "use_rslora")  # Likewise while they are off.
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -44,6 +45,7 @@ def experiment(recipe: Recipe) -> dict[str, Any]:
         ignored.append("online")
     ignored += method_sections() - set(recipe.method_spec.sections)
     values = dataclasses.asdict(recipe)
+    values["lora"] = {name: value for name, value in values["lora"].items() if value or name not in _LATER_SWITCHES}
     for source in values["data"]["mix"]:
         for part in (source, source["columns"], source["labels"]):
             for name in [name for name in _LATER_SOURCE_KEYS if part.get(name, "") is None]:

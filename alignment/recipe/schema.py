@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from alignment import specs
 from alignment.recipe.data_schema import Data
 from alignment.recipe.eval_schema import Eval
 from alignment.recipe.hardware_schema import Hardware
 from alignment.recipe.method_schema import Freeze, Galore, Mezo
 from alignment.recipe.online_schema import Online
 from alignment.recipe.shape import Shape
-from alignment.specs import STAGES, Method, Stage, method_named
 
 
 @dataclass
@@ -30,6 +30,8 @@ class Lora:
     alpha: float = 16  # The update is scaled by alpha / r.
     dropout: float = 0.0  # Dropout on the adapter's input.
     targets: list[str] | None = None  # Names of linear layers. Default: all but the output head.
+    use_dora: bool = False  # DoRA: also train the length of each row of an adapted matrix.
+    use_rslora: bool = False  # Rank-stabilized LoRA: scale the update by alpha / sqrt(r).
 
 
 @dataclass
@@ -105,12 +107,12 @@ class Recipe:
     output_dir: str | None = None  # Default: runs/STAGE-MODEL-ID.
 
     @property
-    def stage_spec(self) -> Stage:
-        return STAGES[self.stage]
+    def stage_spec(self) -> specs.Stage:
+        return specs.STAGES[self.stage]
 
     @property
-    def method_spec(self) -> Method:
-        return method_named(self.method)
+    def method_spec(self) -> specs.Method:
+        return specs.method_named(self.method)
 
     @property
     def uses_adapter(self) -> bool:

@@ -27,16 +27,17 @@ def sweep(request: Request) -> int:
     return worst
 
 
+def combinations(request: Request) -> dict[str, Request]:
+    """By the values that set each apart."""
+    swept = overrides.sweep(request.overrides)
+    common = set.intersection(*map(set, swept))
+    names = (",".join(text for text in each if text not in common) for each in swept)
+    return {name: dataclasses.replace(request, overrides=each) for name, each in zip(names, swept, strict=True)}
+
+
 def expand(request: Request) -> dict[str, Request]:
-    """By the values that set each apart. All are composed here, so a mistake in the last shows before the first."""
-    combinations = overrides.sweep(request.overrides)
-    common = set.intersection(*map(set, combinations))
-    runs = {
-        ",".join(text for text in combination if text not in common): dataclasses.replace(
-            request, overrides=combination
-        )
-        for combination in combinations
-    }
+    """Each with a folder of its own. All are composed here, so a mistake in the last shows before the first."""
+    runs = combinations(request)
     folders = {name: output_dir(each.compose()) for name, each in runs.items()}
     if len(set(folders.values())) == len(runs):
         return runs

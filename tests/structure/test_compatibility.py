@@ -84,11 +84,12 @@ def test_an_old_path_is_the_same_module(old, new):
 
 def test_released_tables_keep_their_values():
     from alignment.planning.planner import AUTO_METHODS
-    from alignment.recipe.schema import ADAPTER_METHODS, ONLINE_STAGES
+    from alignment.recipe.schema import ADAPTER_METHODS, METHODS, ONLINE_STAGES, STAGES
     from alignment.recipe.trl_names import LOSS_TYPES
     from alignment.training.build import METHOD_STEPS, TRAINERS
 
     assert (AUTO_METHODS, ADAPTER_METHODS) == (("full", "lora", "qlora"), ("lora", "qlora", "int8"))
+    assert (STAGES[:4], METHODS[0]) == (("sft", "reward", "dpo", "kto"), "full")
     assert ONLINE_STAGES == ("rloo", "grpo") and LOSS_TYPES["sft"] == ["nll", "dft"]
     assert TRAINERS["dpo"].__name__ == "Dpo" and list(METHOD_STEPS) == ["freeze", "galore", "mezo"]
     with pytest.raises(ImportError):
