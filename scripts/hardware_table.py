@@ -1,4 +1,4 @@
-"""Rewrites the table of model x stage x card in docs/hardware.md. With --check, says whether it is current."""
+"""Rewrites the table of model x stage x GPU in docs/hardware.md. With --check, says whether it is current."""
 
 import argparse
 import dataclasses

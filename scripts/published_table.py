@@ -82,14 +82,14 @@ def page() -> str:
             ),
         ),
         "Settings": _table(
-            ["Id", "Method", "Batch", "Rate", "Schedule", "Length", "Tokens / of a prompt", "More"],
+            ["Id", "Method", "Global batch", "Learning rate", "Schedule", "Duration", "Max length / prompt", "Other"],
             ([name, *_settings(recipe)] for name, recipe in recipes.items()),
         ),
         "Stated deviations": _table(
             ["Runs", "Deviation"],
             _grouped({name: [": ".join(item) for item in each.deviations.items()] for name, each in overlays.items()}),
         ),
-        "Values of ours": _table(
+        "Values that we chose": _table(
             ["Runs", "Keys that the source does not give"],
             _grouped({name: [", ".join(each.ours)] for name, each in overlays.items() if each.ours}),
         ),

@@ -48,13 +48,13 @@ def _speed_row(name: str, figures: dict[str, Any]) -> list[str]:
 
 def written(folder: Path = RESULTS) -> str:
     records = {file.stem: json.loads(file.read_text()) for file in sorted(folder.glob("*.json"))}
-    header = ["File", "Machine", "torch", "Date", "Checks", "Seconds", "Peak against plan"]
+    header = ["File", "Machine", "torch", "Date", "Checks", "Seconds", "Peak memory against plan"]
     text = _table(header, [_machine_row(name, record) for name, record in records.items()])
     on_gpus = {name: record for name, record in records.items() if record["machine"]["gpus"]}
     if not on_gpus:
         return f"**No GPU has run the self-test yet.**\n\n{text}"
     rows = [_speed_row(name, figures) for name, record in on_gpus.items() for figures in _figures(record, "speed")]
-    header = ["File", "DPO of", "Pairs a second", "Against tuned TRL", "Against TRL's defaults", "Of matmul peak"]
+    header = ["File", "DPO of", "Pairs per second", "Against tuned TRL", "Against TRL's defaults", "Of matmul peak"]
     return f"{text}\n{_table(header, rows)}"
 
 
