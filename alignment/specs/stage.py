@@ -29,7 +29,7 @@ class Stage:
     name: str  # Its command, and its file in recipes/stage.
     summary: str  # For --help.
     rows: Rows
-    trainer: str | type  # A subclass of StepTrainer, or "module:Class", which is imported only to train.
+    trainer: str | type  # A subclass of PairTrainer or StepTrainer, or "module:Class", imported only to train.
     losses: tuple[str, ...]  # What loss.type may be. The first is the default.
     measured: str  # What the deciding figure says, to follow "Measured:".
     title: str = ""  # Default: the name in capitals.
@@ -39,6 +39,7 @@ class Stage:
     combines_losses: bool = False  # loss.type may be a list.
     losses_across_rows: tuple[str, ...] = ()  # Those whose value depends on which rows share a micro-batch.
     smoothed_losses: tuple[str, ...] = ()  # Those that read loss.label_smoothing.
+    losses_reaching_zero: tuple[str, ...] = ()  # Such as a hinge. Any other loss of exactly 0 stops the run.
     trl_fields: tuple[str, ...] = ()  # What `trl.*` may set in its config, besides the fields that all stages have.
     defaults: Mapping[str, Any] = field(default_factory=dict)  # In place of a file in recipes/stage.
 

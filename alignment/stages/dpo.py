@@ -37,6 +37,7 @@ DPO = _Dpo(
     combines_losses=True,
     losses_across_rows=("aot", "aot_unpaired", "sft"),
     smoothed_losses=("aot", "aot_unpaired", "exo_pair", "robust", "udpo"),
+    losses_reaching_zero=("hinge",),
     trl_fields=(
         "activation_offloading", "router_aux_loss_coef", "ld_alpha", "f_divergence_type", "f_alpha_divergence_coef",
         "use_weighting", "discopop_tau",

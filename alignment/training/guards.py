@@ -71,8 +71,9 @@ class Guards(TrainerCallback):
             raise RunFailed(f"The gradients are not finite at step {step}. {self._overflow_cure()}")
 
     def _check_zero(self, step: int, loss: float) -> None:
-        # The hinge loss is 0 once every margin is met, but it cannot start there.
-        may_be_zero = step > 1 and self.trainer.recipe.loss_types == ["hinge"]
+        recipe = self.trainer.recipe
+        # A hinge loss is 0 once every margin is met, but it cannot start there.
+        may_be_zero = step > 1 and set(recipe.loss_types) <= set(recipe.stage_spec.losses_reaching_zero)
         self.zero_losses = self.zero_losses + 1 if loss == 0 and not may_be_zero else 0
         if self.zero_losses >= min(step, MOST_ZERO_LOSSES):
             raise RunFailed(
@@ -87,7 +88,7 @@ class Guards(TrainerCallback):
         # Rounding moves a log-probability in proportion to its size.
         share = 2e-2 if rounds_coarsely(recipe, plan.precision) else 1e-4
         for side in ("chosen", "rejected"):
-            gap = abs(logs.get(f"rewards/{side}", 0)) / recipe.loss.beta
+            gap = abs(logs.get(f"log_ratios/{side}", logs.get(f"rewards/{side}", 0) / recipe.loss.beta))
             if gap > share * (abs(logs.get(f"logps/{side}", 0)) + 10):
                 raise RunFailed(
                     f"Before any update, policy and reference differ by {gap:.3g} in log-probability; they should be "

@@ -76,6 +76,13 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
     def reference_answers(self, row: Row) -> list[Answer]:
         return []
 
+    def micro_batch_loss(
+        self, model: nn.Module, inputs: dict[str, Any], step_counts: dict[str, int]
+    ) -> tuple[Tensor, dict[str, float]]:
+        """The mean loss and metrics of this rank's micro-batch, by default TRL's. `step_counts`: of the whole step."""
+        with trl_private.pass_metrics(self) as metrics:
+            return super().compute_loss(model, inputs), metrics
+
     # Steps and passes.
 
     def step_rows(self, step: int) -> list[Row]:
@@ -166,10 +173,10 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
     def step_batches(self, step: int) -> list[dict[str, Any]]:
         """This rank's passes of one step: `accumulation` of them at most."""
         rows = self.step_rows(step)
-        total = self.total_counts(rows)[self.loss_unit]
+        totals = dict(self.total_counts(rows))
         hand = self.dealt(rows)[ranks.rank()]
         assert len(hand) <= self.plan.accumulation  # The loader has no room for more.
-        return [self.collate(own, total) for own in hand]
+        return [self.collate(own, totals[self.loss_unit]) | {"step_counts": totals} for own in hand]
 
     def seed_step(self) -> None:
         """Seeding each step afresh leaves no random state to carry through a checkpoint."""
@@ -236,9 +243,10 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
             for name, value in inputs.items()
         }
         weight, counts = inputs.pop("weight"), inputs.pop("counts")
+        step_counts = inputs.pop("step_counts", counts)
         muted = contextlib.nullcontext() if weight else self.model.register_forward_hook(_admit_no_gradient)
-        with muted, trl_private.pass_metrics(self) as metrics:
-            loss = super().compute_loss(model, inputs)
+        with muted:
+            loss, metrics = self.micro_batch_loss(model, inputs, step_counts)
         if weight:
             self._passes.append(({**metrics, "loss": loss.item()}, counts))
         return loss * weight

@@ -49,8 +49,12 @@ def vllm_engine(trainer: Any) -> Any:
 
 
 def router_options(trainer: Any) -> dict[str, bool]:
-    """What TRL's online losses ask of a mixture of experts."""
+    """What TRL's losses ask of a mixture of experts."""
     return {"output_router_logits": True} if trainer.aux_loss_enabled else {}
+
+
+def router_loss_weight(trainer: Any) -> float:
+    return trainer.router_aux_loss_coef if trainer.aux_loss_enabled else 0.0
 
 
 @contextlib.contextmanager

@@ -36,6 +36,8 @@ GALORE = (GaLoreAdamW, GaLoreAdamW8bit, GaLoreAdafactor)
         (ONLINE, "compute_aux_loss=self.aux_loss_enabled"),
         (ONLINE, "outputs.log_probs[:, -logits_to_keep:]"),
         ((trl.KTOTrainer,), "if self.calculate_KL:"),
+        ((trl.DPOTrainer,), "loss = loss + self.router_aux_loss_coef * aux_loss"),
+        ((trl.DPOTrainer,), "if self.aux_loss_enabled:"),
         ((trl.trainer.utils.add_fused_lm_head,), "lm_head.bias"),
         ((trl.DPOConfig.n_gpu.fget,), "return self._n_gpu"),
         ((layer.TrainableTokensLayer,), "if check_deepspeed_zero3_enabled():"),
