@@ -8,7 +8,7 @@ import shlex
 import sys
 
 from alignment import __version__
-from alignment.commands import checking, judging, previewing, run_results, training
+from alignment.commands import checking, completion, hydra_flags, judging, previewing, run_results, training
 from alignment.commands.arguments import Commands
 from alignment.console import printable, quiet_libraries
 from alignment.errors import RunFailed, UserError, suggest
@@ -58,9 +58,13 @@ def _words(text: str) -> list[str]:
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="alignment", description="Align an open language model on any hardware.")
     parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("--shell-completion", "-sc", metavar="install=SHELL", help="print the code for tab completion")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for family in (training, previewing, checking, judging, run_results):
         family.register(Commands(subparsers))
+    completion.complete(parser)
+    if len(argv) == 2 and argv[0] in ("-sc", "--shell-completion"):
+        return argparse.Namespace(run=lambda args: print(completion.script(argv[1])))
 
     if argv and not argv[0].startswith("-") and argv[0] not in subparsers.choices:
         stage = next((name for name, each in STAGES.items() if argv[0].lower() in set(each.losses) - {*STAGES}), None)
@@ -73,4 +77,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         if word.startswith("-") or "overrides" not in args:
             raise UserError(f"'{word}' is not an option here. See `alignment {argv[0]} --help`; keys are key=value.")
         args.overrides.append(word)
+    if "cfg" in args and (args.cfg or args.info):
+        args.run = hydra_flags.explain
+    elif "cfg" in args and (args.resolve or args.package):
+        raise UserError("--resolve and --package say how to print the recipe. Add --cfg job, or remove them.")
     return args

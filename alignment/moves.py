@@ -42,6 +42,7 @@ NAMES: dict[str, dict[str, str | Callable[[], Any]]] = {
         "UPDATE_BLOCK": "methods.galore",
     },
     "alignment.planning.planner": {"AUTO_METHODS": lambda: tuple(_each("METHODS", "automatic"))},
+    "alignment.recipe.compose": {"DEFAULT_MODEL": "recipe.layering", "data_layer": "recipe.layering"},
     "alignment.recipe.method_schema": {
         "GALORE_OPTIMIZERS": "methods.galore",
         "SVDS": "methods.galore",

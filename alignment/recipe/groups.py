@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -53,6 +54,10 @@ class Groups:
             raise UserError(f"There is no {group}={choice}. {suggest(str(choice), self.choices(group))}")
         return copy.deepcopy(_compose(file, file.stat().st_mtime_ns, f"{group}/{choice}", self.folders))
 
+    def includes(self, file: Path) -> list[str]:
+        """The files of its own group that a file's `defaults` list names."""
+        return [each for each in _read_yaml(file).get("defaults") or [] if isinstance(each, str) and each != "_self_"]
+
     def read_recipe(self, file: Path, including: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
         """A user's recipe as layers, first to last. Entries of its `defaults` list become choices or layers."""
         if file in including:
@@ -78,11 +83,15 @@ def _compose(file: Path, modified: int, name: str, folders: tuple[Path, ...]) ->
         # Starting Hydra costs a tenth of a second a file, and only a defaults list needs it.
         return values if is_global else {name.split("/")[0]: values}
     search = ",".join("'file://{}'".format(str(folder).replace("'", "\\'")) for folder in folders)
+    # Hydra starts only once in a process, and the caller may be a Hydra application itself.
+    callers, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
     try:
         with initialize_config_dir(str(file.parents[name.count("/")]), version_base=None):
             composed = compose(name, [f"hydra.searchpath=[{search}]"])
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         raise UserError(f"Cannot compose {file}: {str(error).splitlines()[0]}") from None
+    finally:
+        GlobalHydra.instance().hydra = callers
     return {str(key): value for key, value in _plain(composed).items()}
 
 

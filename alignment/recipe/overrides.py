@@ -1,6 +1,7 @@
 """Command-line overrides, in Hydra's grammar."""
 
 import itertools
+import re
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -14,6 +15,12 @@ _TEXT_KEYS = {"output_dir", "model.path", "model.tokenizer", "model.template", "
 _TEXT_KEYS |= {"data.revision", "data.split", "data.eval_split", "data.eval_path", "published"}
 _TEXT_KEYS |= {"eval.judge", "eval.judge_label", "eval.judge_model", "online.reward", "online.reward_label"}
 _TEXT_KEYS |= {"online.vllm_url"}
+LAUNCHER = "hydra/launcher"
+
+
+def is_hydras(text: str) -> bool:
+    """Whether a key or an override is for Hydra itself, and so no part of the recipe."""
+    return bool(re.match(r"[+~]*hydra([./=]|$)", text))
 
 
 def parse(overrides: list[str]) -> dict[str, Any]:

@@ -118,9 +118,17 @@ _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d_.
 
 def to_yaml(recipe: Recipe) -> str:
     """The whole recipe, in a form that `--recipe` reads back unchanged but for a key in the judge's address."""
+    return plain_yaml(written_values(recipe))
+
+
+def written_values(recipe: Recipe) -> dict[str, Any]:
     values = dataclasses.asdict(recipe)
     values["eval"]["judge"] = without_key(recipe.eval.judge)
-    return yaml.dump(_each_text(values, _escaped), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return _each_text(values, _escaped)
+
+
+def plain_yaml(values: Any) -> str:
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True).removesuffix("...\n")
 
 
 def from_yaml(text: str) -> Recipe:

@@ -14,10 +14,10 @@ from alignment.judging.judge import check_judge
 from alignment.judging.placement import on_this_machine
 from alignment.planning.plan import Plan
 from alignment.recipe import overrides
-from alignment.recipe.compose import data_layer
 from alignment.recipe.data_schema import check_data
 from alignment.recipe.eval_schema import check_eval
 from alignment.recipe.groups import Groups
+from alignment.recipe.layering import data_layer
 from alignment.recipe.origin import resolve_origin
 from alignment.recipe.schema import Recipe
 from alignment.recipe.typed import merged, nested, to_recipe

@@ -17,8 +17,9 @@ from alignment.planning.display import plan_summary
 from alignment.planning.plan import Plan
 from alignment.planning.planner import choose
 from alignment.recipe import overrides, published
-from alignment.recipe.compose import DEFAULT_MODEL, Request
+from alignment.recipe.compose import Request
 from alignment.recipe.identity import experiment_id
+from alignment.recipe.layering import DEFAULT_MODEL
 from alignment.recipe.origin import Origin
 from alignment.recipe.quantization import base_quantization
 from alignment.recipe.rehearsal import has_local_data

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from alignment.errors import UserError
 from alignment.planning.display import plan_summary
+from alignment.planning.plan import Plan
 from alignment.planning.planner import choose
 from alignment.recipe.compose import Request
+from alignment.recipe.schema import Recipe
 from alignment.running.jobs import output_dir, placed
 from alignment.running.launch import DEFAULT_PORT
 from alignment.specs.registry import PLUGINS
@@ -77,25 +79,41 @@ exit "$status"
 _WARNING_SECONDS, _SECONDS_PER_GIB = 600, 2
 
 
-def write_script(request: Request, file: Path, multirun: bool = False) -> int:
-    if multirun:
-        raise UserError("--slurm writes the script of one run. Write one for each value instead of --multirun.")
-    folder = output_dir(placed(request).compose()).resolve()
+def cluster_plan(request: Request) -> tuple[Recipe, Plan]:
     recipe, plan = choose(request.compose)
     if not plan.fits:
         raise UserError(plan.refusal)
     if recipe.hw.is_detected and plan.device == "cpu":
-        raise UserError("This machine has no card to plan for. Name the cluster's, as in hw=a100_80g hw.devices=8.")
-    pinned = request.adding(f"hw.devices={plan.devices}", f"output_dir={folder}")
-    cores = 4 * plan.devices
-    gpus = "" if plan.device == "cpu" else f"--gpus-per-node={plan.devices} "
+        raise UserError("This machine has no GPU to plan for. Name the cluster's, as in hw=a100_80g hw.devices=8.")
+    return recipe, plan
+
+
+def resources(plan: Plan) -> dict[str, int]:
+    """What a node needs, by submitit's names."""
+    return {
+        "gpus_per_node": 0 if plan.device == "cpu" else plan.devices,
+        "cpus_per_task": 4 * plan.devices,
+        "mem_gb": int(1.25 * plan.host_ram_gib) + 8,
+        "signal_delay_s": max(_WARNING_SECONDS, round(_SECONDS_PER_GIB * plan.checkpoint_gib)),
+    }
+
+
+def write_script(request: Request, file: Path, multirun: bool = False) -> int:
+    if multirun:
+        raise UserError(
+            "--slurm writes the script of one run. For a sweep, use hydra/launcher=submitit_slurm in its place."
+        )
+    folder = output_dir(placed(request).compose()).resolve()
+    recipe, plan = cluster_plan(request)
+    pinned, needs = request.adding(f"hw.devices={plan.devices}", f"output_dir={folder}"), resources(plan)
+    gpus = f"--gpus-per-node={plan.devices} " if needs["gpus_per_node"] else ""
     script = _SCRIPT.format(
         stage=recipe.stage,
         nodes=plan.nodes,
-        resources=f"{gpus}--cpus-per-task={cores}",
-        cores=cores,
-        warning=max(_WARNING_SECONDS, round(_SECONDS_PER_GIB * plan.checkpoint_gib)),
-        ram=int(1.25 * plan.host_ram_gib) + 8,
+        resources=f"{gpus}--cpus-per-task={needs['cpus_per_task']}",
+        cores=needs["cpus_per_task"],
+        warning=needs["signal_delay_s"],
+        ram=needs["mem_gb"],
         cwd=shlex.quote(str(Path.cwd())),
         plugins=f"export {PLUGINS}={shlex.quote(os.environ[PLUGINS])}\n" if PLUGINS in os.environ else "",
         port=DEFAULT_PORT,

@@ -10,6 +10,7 @@ from alignment import signals
 from alignment.errors import died
 from alignment.recipe import overrides
 from alignment.recipe.compose import Request
+from alignment.running import hydra_launcher
 from alignment.running.jobs import STOPPED, output_dir
 from alignment.runs import Run
 
@@ -17,6 +18,8 @@ from alignment.runs import Run
 def sweep(request: Request) -> int:
     """A failed run does not hold up the rest. A stopped one does, and the same command goes on from it."""
     runs = expand(request)
+    if request.launcher():
+        return hydra_launcher.sweep(request, runs, run_apart)
     worst = 0
     for number, (name, each) in enumerate(runs.items(), 1):
         print(f"\nRun {number} of {len(runs)}: {name}", flush=True)
@@ -29,7 +32,7 @@ def sweep(request: Request) -> int:
 
 def combinations(request: Request) -> dict[str, Request]:
     """By the values that set each apart."""
-    swept = overrides.sweep(request.overrides)
+    swept = overrides.sweep(request.without_launcher().overrides)
     common = set.intersection(*map(set, swept))
     names = (",".join(text for text in each if text not in common) for each in swept)
     return {name: dataclasses.replace(request, overrides=each) for name, each in zip(names, swept, strict=True)}
@@ -45,11 +48,20 @@ def expand(request: Request) -> dict[str, Request]:
     return {name: each.adding(f"output_dir={folders[name] / names[name]}") for name, each in runs.items()}
 
 
-def run_apart(request: Request) -> int:
-    """In a process of its own, since libraries keep state and memory from one run to the next."""
+def run_apart(request: Request, heard: list[int] | None = None) -> int:
+    """In a process of its own, since libraries keep state and memory from one run to the next.
+
+    Signals are passed on to it, and noted in `heard`.
+    """
     command = [sys.executable, "-m", "alignment", *request.arguments()]
     child = subprocess.Popen(command, start_new_session=True, preexec_fn=signals.die_with_parent)
-    with signals.handled(child.send_signal):
+
+    def pass_on(number: int) -> None:
+        child.send_signal(number)
+        if heard is not None:
+            heard.append(number)
+
+    with signals.handled(pass_on):
         status = child.wait()
     if not signals.crashed(status):
         return status

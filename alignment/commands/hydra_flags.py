@@ -1,0 +1,49 @@
+"""Hydra's own flags, `--cfg` and `--info`, which print how a recipe is composed in place of running the command."""
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+
+from alignment.commands.arguments import request_of
+from alignment.errors import UserError, suggest
+from alignment.planning.planner import choose
+from alignment.recipe.compose import Request
+from alignment.recipe.groups import Groups
+from alignment.recipe.identity import flatten
+from alignment.recipe.typed import all_keys, merged, nested, plain_yaml, written_values
+from alignment.specs import AUTO
+
+
+def explain(args: argparse.Namespace) -> None:
+    request = request_of(args)
+    if args.info in ("searchpath", "all"):
+        print("Search path, first to last:", *Groups(request.config_dirs).folders, sep="\n  ")
+    launcher, request = request.launcher(), request.without_launcher()
+    if args.info in ("defaults", "defaults-tree", "all"):
+        print("Defaults list, from weakest to strongest:", *_defaults(request), sep="\n  ")
+    if args.cfg or args.info in ("config", "all"):
+        values = {} if args.cfg == "hydra" else _job(request, args.resolve)
+        values |= nested(launcher) if args.cfg in ("hydra", "all") else {}
+        for name in args.package.split(".") if args.package else ():
+            if not isinstance(values, dict) or name not in values:
+                raise UserError(f"There is no --package {args.package}. {suggest(args.package, all_keys())}")
+            values = values[name]
+        print(plain_yaml(values), end="")
+
+
+def _method(request: Request) -> str:
+    """The learning rate and the adapter's settings depend on the method that `auto` comes to."""
+    method = request.compose().method
+    return choose(request.compose)[0].method if method == AUTO else method
+
+
+def _job(request: Request, resolve: bool) -> dict[str, Any]:
+    method = _method(request)
+    values, given = written_values(request.compose(method)), request.sources(method)[1]
+    references = {key: text for key, text in flatten(given).items() if isinstance(text, str) and "${" in text}
+    return values if resolve else merged(values, nested(references))
+
+
+def _defaults(request: Request) -> Iterator[str]:
+    for name, file in request.sources(_method(request))[0]:
+        yield f"{name:<32}{file or ''}".rstrip()
