@@ -30,8 +30,7 @@ class Registry(Mapping[str, Spec]):
     def __getitem__(self, name: str) -> Spec:
         if name not in self:
             hint = suggest(str(name), [*self, *self.also])
-            plugin = "" if hint.startswith("Did") else f" One of your own is loaded with {PLUGINS}=FILE.py."
-            raise UserError(f"There is no {self.kind}={name}. {hint}{plugin}")
+            raise UserError(f"There is no {self.kind}={name}. {hint} One of your own needs {PLUGINS}=FILE.py.")
         return self.specs[name]
 
     def __contains__(self, name: object) -> bool:

@@ -64,7 +64,7 @@ def test_every_command_runs(tmp_path, monkeypatch, capsys):
 
 
 def test_every_link_of_the_manual_leads_somewhere():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+    for page in (*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")):
         for target in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text()):
             name, _, anchor = target.partition("#")
             assert (file := page.parent / name if name else page).is_file(), (page, target)
