@@ -1,10 +1,10 @@
 # make dpo MODEL=zephyr HW=a100_40g [GPUS=4] [METHOD=qlora] [DATA=name-or-path] [OUT=folder] [ARGS="train.lr=1e-6"]
-# make sft | reward | kto | rloo | grpo | pipeline ...    make plan | data | show | download STAGE=dpo ...
+# make sft | reward | kto | orpo | simpo | rloo | grpo | pipeline ...    make plan | data | show | download STAGE=dpo ...
 # make install [TORCH=cu130|cu128|cu126|cpu] | doctor | selftest | test | lint
 PYTHON ?= python3
 VENV ?= .venv
 STAGE ?= dpo
-STAGES := sft reward dpo kto rloo grpo
+STAGES := sft reward dpo kto orpo simpo rloo grpo
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 

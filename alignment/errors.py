@@ -6,10 +6,17 @@ from collections.abc import Iterable
 
 # Published methods, one letter from ours. Whoever types one means it, and the nearest name would train something else.
 _OTHER_METHODS = (
-    "ppo", "orpo", "simpo", "cpo", "ipo", "bco", "xpo", "rpo", "spo", "sppo", "apo", "gspo", "gmpo", "dapo", "gkd",
-    "prm", "raft", "rlhf", "rlaif", "reinforce", "remax", "nash_md", "online_dpo", "dora", "qdora", "adalora", "loha",
-    "lokr", "vera", "pissa", "rslora", "relora", "lomo", "badam", "apollo", "int4", "fp8", "gptq", "awq",
+    "ppo", "ipo", "bco", "xpo", "rpo", "spo", "sppo", "apo", "gspo", "gmpo", "dapo", "gkd", "prm", "raft", "rlhf",
+    "rlaif", "reinforce", "remax", "nash_md", "online_dpo", "alphapo", "adalora", "loha", "lokr", "vera", "pissa",
+    "relora", "lomo", "badam", "apollo", "int4", "fp8", "gptq", "awq",
 )  # fmt: skip
+# Those that are offered, but not where one would look for them.
+_OFFERED_AS = {
+    "cpo": "CPO is a loss of the simpo stage: `alignment simpo loss.type=cpo`.",
+    "dora": "DoRA is a setting of LoRA: method=lora lora.use_dora=true.",
+    "qdora": "QDoRA is a setting of QLoRA: method=qlora lora.use_dora=true.",
+    "rslora": "rsLoRA is a setting of LoRA: method=lora lora.use_rslora=true.",
+}
 
 
 class UserError(Exception):
@@ -46,6 +53,8 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of `known`, or all of them when `word` is no slip for any."""
     by_lower = {name.lower(): name for name in sorted(known)}
     choices = f"Choose from: {', '.join(by_lower.values())}."
+    if word.lower() in _OFFERED_AS:
+        return _OFFERED_AS[word.lower()]
     if word.lower() in _OTHER_METHODS:
         return f"That is a real method, and is not offered here. {choices}"
     # Another number names another thing, as with rtx3070 and rtx3090.

@@ -146,7 +146,7 @@ def show(table: dict[str, Any]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("stage", choices=["sft", "reward", "dpo", "kto"])
+    parser.add_argument("stage", choices=["sft", "reward", "dpo", "kto", "orpo", "simpo"])
     parser.add_argument("data", type=Path, help="a JSON Lines file of pairs")
     parser.add_argument("overrides", nargs="*", help="recipe keys, such as hw.checkpointing=true")
     parser.add_argument("--rows", type=int, default=32)

@@ -34,6 +34,8 @@ def _settings(recipe: Recipe) -> list[str]:
     warmup = f"{train.warmup_steps} steps" if train.warmup_steps else f"{train.warmup_ratio:.0%}"
     more = {
         f"{recipe.loss.type} loss, beta {recipe.loss.beta:g}": recipe.stage not in ("sft", "reward"),
+        f"gamma/beta {recipe.loss.gamma_beta_ratio}": recipe.loss.gamma_beta_ratio,
+        "NLL over the prompt too": recipe.loss.nll_on_prompt,
         "assistant turns" if train.assistant_only else "every token": recipe.stage == "sft",
         "packed": train.packing,
         f"rank {lora.r}, alpha {lora.alpha:g}, dropout {lora.dropout:g}": recipe.uses_adapter,

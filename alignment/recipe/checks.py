@@ -10,14 +10,16 @@ from alignment.recipe.data_schema import check_data
 from alignment.recipe.eval_schema import check_eval
 from alignment.recipe.hardware_schema import check_hardware
 from alignment.recipe.schema import Recipe, listed
-from alignment.specs import AUTO, METHODS, Rows
+from alignment.specs import AUTO, METHODS, STAGES, Rows
 
 _POSITIVE = (
     "train.global_batch train.lr train.epochs train.max_steps train.max_length train.max_prompt_length "
     "train.adam_epsilon train.log_steps train.save_steps train.save_minutes train.keep_checkpoints lora.r lora.alpha "
     "loss.beta loss.desirable_weight loss.undesirable_weight"
 )
-_NOT_NEGATIVE = "train.warmup_steps train.weight_decay train.max_grad_norm train.seed"
+_NOT_NEGATIVE = (
+    "train.warmup_steps train.weight_decay train.max_grad_norm train.seed loss.gamma_beta_ratio loss.nll_weight"
+)
 _FRACTIONS = {"train.warmup_ratio": 1.0, "lora.dropout": 1.0, "loss.label_smoothing": 0.5}
 
 
@@ -84,6 +86,12 @@ def _check_numbers(recipe: Recipe) -> None:
 def _check_loss(recipe: Recipe) -> None:
     loss, types, stage = recipe.loss, recipe.loss_types, recipe.stage_spec
     for name in types or ["null"]:
+        other = next((each.name for each in STAGES.values() if name in each.losses), None)
+        if other and name not in stage.losses:
+            raise UserError(
+                f"{stage.name} has no loss.type={name}. That is `alignment {other} loss.type={name}`. For "
+                f"{stage.name}, choose from: {', '.join(stage.losses)}."
+            )
         _one_of("loss.type", name, stage.losses)
     if len(types) > 1 and not stage.combines_losses:
         raise UserError(f"Only dpo combines several losses. Give {recipe.stage} one loss.type.")
@@ -97,6 +105,13 @@ def _check_loss(recipe: Recipe) -> None:
     if loss.label_smoothing and not set(stage.smoothed_losses) & set(types):
         others = f", or choose a loss that uses it: {', '.join(stage.smoothed_losses)}" * bool(stage.smoothed_losses)
         raise UserError(f"loss.type={','.join(types)} would ignore loss.label_smoothing. Remove it{others}.")
+    for key in dict.fromkeys(key for each in STAGES.values() for key in each.loss_keys):
+        if getattr(loss, key) is not None and not set(stage.loss_keys.get(key, ())) & set(types):
+            readers = dict.fromkeys(name for each in STAGES.values() for name in each.loss_keys.get(key, ()))
+            raise UserError(
+                f"loss.type={','.join(types)} would ignore loss.{key}, which is for {' and '.join(readers)}. Remove "
+                f"it, or add loss.{key}=null."
+            )
     if stage.rows != Rows.LABELLED and (loss.desirable_weight or loss.undesirable_weight):
         raise UserError(f"Class weights are for kto; {recipe.stage} would ignore them. Remove them.")
 

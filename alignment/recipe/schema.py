@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from omegaconf import ListConfig, OmegaConf
+
 from alignment import specs
 from alignment.recipe.data_schema import Data
 from alignment.recipe.eval_schema import Eval
@@ -69,10 +71,23 @@ class Train:
 class Loss:
     type: Any = None  # One of the stage's TRL loss types; for DPO also a list of them.
     weights: list[float] | None = None  # DPO: one weight for each type in the list.
-    beta: float = 0.1  # DPO, KTO, RLOO and GRPO: higher stays closer to the starting model.
-    label_smoothing: float = 0.0  # DPO: for the loss types that use it.
+    beta: float = 0.1  # Higher stays closer to the starting model. ORPO: its lambda. SimPO, CPO: the rewards' scale.
+    label_smoothing: float = 0.0  # SimPO, CPO, and those of DPO's loss types that use it.
     desirable_weight: float | None = None  # KTO. Default: from the ratio of the classes.
     undesirable_weight: float | None = None  # KTO. Default: from the ratio of the classes.
+    gamma_beta_ratio: float | None = None  # SimPO: its target margin gamma, divided by beta. Default: 0.5.
+    nll_weight: float | None = None  # SimPO, CPO: weight of the SFT loss on the chosen answers. Default: 0; CPO, 1.
+    nll_on_prompt: bool | None = None  # ORPO: its SFT loss covers the prompt too. Default: true.
+
+
+def _by_loss_type(values: Any, *, _root_: Any) -> Any:
+    """`${loss.by_type: {a: 1, b: 2}}` in a recipe. A type that is not listed gets the first value."""
+    chosen = _root_.loss.type
+    name = chosen[0] if isinstance(chosen, ListConfig) and chosen else chosen
+    return values.get(str(name), next(iter(values.values())))
+
+
+OmegaConf.register_new_resolver("loss.by_type", _by_loss_type, replace=True)
 
 
 @dataclass
@@ -83,7 +98,7 @@ class Hub:
 
 @dataclass
 class Recipe:
-    stage: str = "dpo"  # sft, reward, dpo, kto, rloo or grpo.
+    stage: str = "dpo"  # sft, reward, dpo, kto, orpo, simpo, rloo or grpo.
     size: str = ""  # The chosen file in recipes/size.
     method: str = "auto"  # full, lora, qlora, int8, freeze, galore or mezo; `auto`: the first of the first 3 that fits.
     published: str | None = None  # The published run that this reproduces: an id from `alignment list`, or a file.

@@ -53,6 +53,8 @@ _OWNERS = {
     "set the key of the same meaning under `loss`": (
         "beta loss_type loss_weights label_smoothing label_smoothing_factor desirable_weight undesirable_weight"
     ),
+    "set loss.gamma_beta_ratio, to gamma divided by loss.beta": "simpo_gamma",
+    "set loss.nll_weight": "cpo_alpha",
     "set hw.precision": "bf16 fp16 bf16_full_eval fp16_full_eval",
     "set hw.checkpointing": "activation_checkpointing gradient_checkpointing gradient_checkpointing_kwargs",
     "set hw.share_prefixes": "padding_free use_liger_kernel liger_kernel_config use_cache",

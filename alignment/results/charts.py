@@ -20,6 +20,8 @@ CURVES: list[tuple[str, dict[str, str]]] = [
     ("Margin on training rows", {"rewards/margins": "", "margin": ""}),
     ("Implicit reward", {"rewards/chosen": "chosen", "rewards/rejected": "rejected"}),
     ("Log-probability", {"logps/chosen": "chosen", "logps/rejected": "rejected"}),
+    ("SFT loss on the chosen answers", {"nll_loss": ""}),
+    ("Log odds ratio", {"log_odds_chosen": ""}),
     ("Scores", {"mean_reward": "mean", "max_reward": "highest", "min_reward": "lowest"}),
     ("KL estimate", {"kl": ""}),
     ("Spread of the reward", {"reward_std": ""}),

@@ -156,6 +156,10 @@ def _sampling(entry: _Entry) -> tuple[Any, ...]:
     return tuple(entry.found.evaluation.get(key) for key in ("prompts", "max_new_tokens", "temperature"))
 
 
+def _ranks_by_itself(entry: _Entry) -> bool:
+    return entry.recipe.stage_spec.ranks_answers and not entry.recipe.stage_spec.reference
+
+
 # What must agree, the figures that rest on it (None: all), and what is said when it does not.
 _GROUNDS: list[tuple[Callable[[_Entry], Any], tuple[str, ...] | None, str]] = [
     (lambda entry: entry.recipe.stage, None, "The stages differ, and each has figures of its own"),
@@ -169,6 +173,11 @@ _GROUNDS: list[tuple[Callable[[_Entry], Any], tuple[str, ...] | None, str]] = [
         lambda entry: entry.recipe.loss.beta if entry.recipe.stage_spec.ranks_answers else None,
         ("margin",),
         "A margin is scaled by loss.beta, so margins are not comparable",
+    ),
+    (
+        lambda entry: entry.recipe.loss_types if _ranks_by_itself(entry) else None,
+        ("accuracy", "margin"),
+        "Each loss ranks answers by its own reward, so accuracies and margins are not comparable",
     ),
     (
         lambda entry: entry.found.evaluation.get("judge"),

@@ -63,9 +63,15 @@ def fit_figures(held: Labelled, after: np.ndarray, before: np.ndarray | None, lo
     if stage.rows == Rows.CONVERSATIONS:
         assert before is not None
         return {"loss": figure("Loss per token", mean(-after, lengths), mean(-before, lengths))}
+    context = {}
     if stage.reference:  # The start's rewards are all 0, and so it ranks by chance.
         after, before = stage.rewards(loss, after - before, lengths), None
     elif not stage.is_scorer:
+        # With no reference to hold it, a margin can grow while the good answers become unlikely too.
+        assert before is not None
+        if stage.rows == Rows.PAIRS:
+            now, was = (mean(-each[held.good], lengths[held.good]) for each in (after, before))
+            context["chosen_loss"] = figure("Loss per token of chosen answers", now, was)
         after, before = (stage.rewards(loss, each, lengths) for each in (after, before))
     if held.good.all() or not held.good.any():
         return {}
@@ -75,6 +81,7 @@ def fit_figures(held: Labelled, after: np.ndarray, before: np.ndarray | None, lo
         "accuracy": figure(_ACCURACY, accuracy, was_accuracy),
         "longer_accuracy": figure(_LONGER, _ranking(held, lengths)[0]),
         "margin": figure(_MARGIN, margin, was_margin),
+        **context,
     }
     if stage.is_scorer:
         figures["calibration_error"] = figure("Calibration error", _calibration_error(_margins(after)))

@@ -96,6 +96,8 @@ def all_checks(devices: int) -> list[Check]:
         Check("speed", "dpo", _ADAPTERS, _LARGE, "7b", target=1.3),
         _compared("agreement", "reward", "lora", _SMALL),
         _compared("agreement", "kto", "full", keys=_RECOMPUTING),
+        _compared("agreement", "orpo", "lora"),
+        _compared("agreement", "simpo", "full"),
         _compared("agreement", "grpo", "lora"),
         _compared("agreement", "rloo", "full"),
         _compared("agreement", "sft", "int8"),

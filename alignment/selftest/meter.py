@@ -47,6 +47,7 @@ def needed_work(run: Run) -> tuple[int, float]:
         prompt = len(row.get("prompt_ids", []))
         own = sum(len(row.get(name, [])) for name in ("chosen_ids", "rejected_ids", "completion_ids", "input_ids"))
         scored = 0 if stage.is_scorer else sum(row.get("loss_mask", [own]))
+        scored += (prompt - 1) * bool(recipe.loss.nll_on_prompt)
         passes = [(prompt + own, scored, trained)]
         other = min(len(row.get("KL_completion_ids", [])), recipe.train.max_length - prompt)
         if stage.reference:

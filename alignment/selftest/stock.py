@@ -48,15 +48,16 @@ def stock_trainer(
     *,
     rows: list[dict[str, Any]] | None = None,
     mixins: tuple[type, ...] = (),
+    classes: tuple[Any, Any] | None = None,
     **fields: Any,
 ) -> Any:
     """TRL's own model loading, losses and loop. Only tokenizing is left out, so that both sides get the same ids.
 
-    `rows` take the place of `ordered_rows`, and `mixins` come before TRL's class.
+    `rows` take the place of `ordered_rows`, `classes` that of `stock_classes`, and `mixins` come first.
     """
     recipe, inputs = run.recipe(), stored_inputs(run)
     train, reward, bits = recipe.train, recipe.stage_spec.is_scorer, recipe.method_spec.bits
-    trainer_class, config_class = stock_classes(recipe.stage)
+    trainer_class, config_class = classes or stock_classes(recipe.stage)
     options: dict[str, Any] = {"num_labels": 1} if reward else {}
     if inputs.origin.config.get("attn_logit_softcapping"):
         options["attn_implementation"] = "eager"

@@ -39,6 +39,8 @@ class Stage:
     combines_losses: bool = False  # loss.type may be a list.
     losses_across_rows: tuple[str, ...] = ()  # Those whose value depends on which rows share a micro-batch.
     smoothed_losses: tuple[str, ...] = ()  # Those that read loss.label_smoothing.
+    # Which losses read loss.gamma_beta_ratio, loss.nll_weight and loss.nll_on_prompt. The others refuse them.
+    loss_keys: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     losses_reaching_zero: tuple[str, ...] = ()  # Such as a hinge. Any other loss of exactly 0 stops the run.
     trl_fields: tuple[str, ...] = ()  # What `trl.*` may set in its config, besides the fields that all stages have.
     defaults: Mapping[str, Any] = field(default_factory=dict)  # In place of a file in recipes/stage.

@@ -3,7 +3,8 @@
 from alignment.stages.dpo import DPO
 from alignment.stages.kto import KTO
 from alignment.stages.online import GRPO, RLOO
+from alignment.stages.reference_free import ORPO, SIMPO
 from alignment.stages.reward import REWARD
 from alignment.stages.sft import SFT
 
-SHIPPED = (SFT, REWARD, DPO, KTO, RLOO, GRPO)
+SHIPPED = (SFT, REWARD, DPO, KTO, ORPO, SIMPO, RLOO, GRPO)

@@ -4,13 +4,18 @@ tests/training/test_trl_private.py fails if one of these changes.
 """
 
 import contextlib
+import functools
+import pkgutil
 import sys
+import warnings
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from peft.tuners.trainable_tokens import layer as token_layer
 from transformers import Trainer
+from trl.import_utils import TRLExperimentalWarning
 from trl.trainer import dpo_trainer, grpo_trainer, kto_trainer, rloo_trainer
 
 from alignment.models.sharded import gathered
@@ -55,6 +60,29 @@ def router_options(trainer: Any) -> dict[str, bool]:
 
 def router_loss_weight(trainer: Any) -> float:
     return trainer.router_aux_loss_coef if trainer.aux_loss_enabled else 0.0
+
+
+def without_router_loss(trainer: Any) -> None:
+    trainer.aux_loss_enabled = False
+
+
+@functools.cache
+def experimental(name: str) -> Any:
+    """A part of `trl.experimental`, as in "orpo:ORPOTrainer". Its warning is for those who have not pinned TRL."""
+    with warnings.catch_warnings(action="ignore", category=TRLExperimentalWarning):
+        return pkgutil.resolve_name(f"trl.experimental.{name}")
+
+
+def odds_ratio_loss(trainer: Any, chosen: torch.Tensor, rejected: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """ORPOTrainer's method, lent to a trainer of another class."""
+    return experimental("orpo:ORPOTrainer.odds_ratio_loss")(trainer, chosen, rejected)
+
+
+def cpo_loss(trainer: Any, *scores: torch.Tensor, gamma: float, label_smoothing: float) -> tuple[torch.Tensor, ...]:
+    """Likewise. With a gamma of 0 its SimPO loss is its CPO loss, but for the scores that it is given."""
+    settings = {"loss_type": "simpo", "simpo_gamma": gamma, "label_smoothing": label_smoothing, "alpha": 0.0}
+    owner = SimpleNamespace(accelerator=trainer.accelerator, beta=trainer.beta, **settings)
+    return experimental("cpo:CPOTrainer.cpo_loss")(owner, *scores)
 
 
 @contextlib.contextmanager

@@ -17,3 +17,9 @@ stages:
   kto:
     full: {train: {lr: 1.0e-5}}
     adapter: {train: {lr: 2.0e-4}}
+  orpo:
+    full: {train: {lr: 5.0e-5}}
+    adapter: {train: {lr: 5.0e-4}}
+  simpo:
+    full: {train: {lr: "${loss.by_type: {simpo: 1.0e-5, cpo: 5.0e-5}}"}}
+    adapter: {train: {lr: "${loss.by_type: {simpo: 1.0e-4, cpo: 5.0e-4}}"}}

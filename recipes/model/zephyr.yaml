@@ -1,4 +1,4 @@
-# Zephyr-7B-beta. SFT starts from Mistral-7B, the other stages from the published SFT model.
+# Zephyr-7B-beta. SFT and ORPO start from Mistral-7B, the other stages from the published SFT model.
 # Settings: huggingface/alignment-handbook @f0ffa0d; adapter shapes from its QLoRA recipes @87cc800.
 path: alignment-handbook/zephyr-7b-sft-full
 template: zephyr
@@ -23,3 +23,5 @@ stages:
     train: {max_prompt_length: 512}
     loss: {beta: 0.01}
     lora: {r: 128, alpha: 128}
+  orpo:
+    model: {path: mistralai/Mistral-7B-v0.1}

@@ -14,6 +14,12 @@ stages:
   kto:
     full: {train: {lr: 5.0e-7}}  # ContextualAI/HALOs @83d93ee
     adapter: {train: {lr: 5.0e-6}}  # Ours
+  orpo:
+    full: {train: {lr: 5.0e-6}}  # Mistral-ORPO-beta: xfactlab/orpo @208d2d6
+    adapter: {train: {lr: 5.0e-5}}  # Ours
+  simpo:  # Ours. SimPO's runs of this size take 3e-7 to 1e-6 in full: princeton-nlp/SimPO @1b3e8f3.
+    full: {train: {lr: "${loss.by_type: {simpo: 5.0e-7, cpo: 1.0e-6}}"}}
+    adapter: {train: {lr: "${loss.by_type: {simpo: 5.0e-6, cpo: 2.0e-5}}"}}
   rloo:  # Ours
     full: {train: {lr: 5.0e-7}}
     adapter: {train: {lr: 1.0e-5}}

@@ -14,6 +14,12 @@ stages:
   kto:
     full: {train: {lr: 1.0e-6}}
     adapter: {train: {lr: 1.0e-5}}
+  orpo:  # Ours
+    full: {train: {lr: 8.0e-6}}
+    adapter: {train: {lr: 1.0e-4}}
+  simpo:  # Ours
+    full: {train: {lr: "${loss.by_type: {simpo: 1.0e-6, cpo: 2.0e-6}}"}}
+    adapter: {train: {lr: "${loss.by_type: {simpo: 1.0e-5, cpo: 5.0e-5}}"}}
   rloo:  # Ours
     full: {train: {lr: 1.0e-6}}
     adapter: {train: {lr: 1.0e-5}}

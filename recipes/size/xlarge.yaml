@@ -14,6 +14,12 @@ stages:
   kto:
     full: {train: {lr: 2.0e-7}}
     adapter: {train: {lr: 2.0e-6}}
+  orpo:  # Ours
+    full: {train: {lr: 2.0e-6}}
+    adapter: {train: {lr: 2.0e-5}}
+  simpo:  # Ours
+    full: {train: {lr: "${loss.by_type: {simpo: 2.0e-7, cpo: 5.0e-7}}"}}
+    adapter: {train: {lr: "${loss.by_type: {simpo: 2.0e-6, cpo: 1.0e-5}}"}}
   rloo:  # Ours
     full: {train: {lr: 3.0e-7}}
     adapter: {train: {lr: 5.0e-6}}

@@ -14,8 +14,8 @@ from alignment.models.tuning import tune_process
 from alignment.running.worker import work
 from alignment.runs import Run
 from alignment.selftest import meter as metering
-from alignment.selftest.stock import stock_trainer
 from alignment.training.probe import peak_gib
+from scripts.speed_bench.stock import sorted_rows, stock_trainer
 
 
 class Meter(metering.Meter):
@@ -47,6 +47,9 @@ def main(run: Run, column: str, micro_batch: int) -> None:
             fields["pad_to_multiple_of"] = None
         if column != "defaults" and run.record()["stage"] in ("dpo", "kto"):
             fields["precompute_ref_log_probs"] = True
+        # KTO's rows have to stay beside their partners.
+        if column != "defaults" and micro_batch > 1 and run.record()["stage"] != "kto":
+            fields["rows"] = sorted_rows(run)
         trainer = stock_trainer(run, plan, micro_batch, **fields)
         trainer.add_callback(meter)
         trainer.train()

@@ -13,6 +13,7 @@ from alignment.recipe.groups import Groups
 from alignment.recipe.identity import experiment_id
 from alignment.recipe.overlays import chain, load_overlay
 from alignment.recipe.typed import to_yaml
+from alignment.stages.reference_free import gamma
 from tests.support import ROOT
 
 # Stage, method, global batch, rate, schedule, warmup (a share, or steps), epochs or steps, tokens, prompt tokens, beta,
@@ -52,6 +53,10 @@ stackllama-ppo                   rloo   int8  ?    1.4e-5  ?        ?    ?      
 stack-llama-2-sft                sft    qlora ?    1e-4    cosine   100  500    1024 -    -    paged   8/16/0.05/2
 stack-llama-2-dpo                dpo    qlora ?    5e-4    cosine   100  1000   1024 512  0.1  paged   8/16/0.05/3
 trl-opt-350m-rm                  reward full  1024 1.41e-5 linear   0    1      512  -    -    adamw   -
+simpo-mistral-7b-base            simpo  full  128  3e-7    cosine   0.1  1      1024 512  2    adamw   -
+simpo-llama3-8b-instruct         simpo  full  128  1e-6    cosine   0.1  1      2048 1800 2.5  adamw   -
+simpo-gemma2-9b-it               simpo  full  128  8e-7    cosine   0.1  1      2048 1800 10   adamw   -
+mistral-orpo-beta                orpo   full  32   5e-6    inverse_sqrt 200 5   2048 1792 0.1  paged   -
 mezo-opt-full                    sft    mezo  16   1e-7    constant 0    20000  2048 -    -    sgd     -
 mezo-opt-lora                    sft    mezo  16   5e-5    constant 0    20000  2048 -    -    sgd     8/16/0/2
 """
@@ -121,24 +126,27 @@ def test_the_facts_agree(name):
             assert f"train.{key}" in overlay.ours if silent else getattr(recipe.train, key) == fact[key], key
     for key, value in (fact.get("lora") or {}).items():
         assert value is None or isinstance(value, str) or getattr(recipe.lora, key) == value, key
-    for key in ("beta", "desirable_weight", "undesirable_weight"):
-        assert key not in fact.get("loss", {}) or getattr(recipe.loss, key) == fact["loss"][key], key
+    for key, value in fact.get("loss", {}).items():
+        key = {"lambda": "beta", "nll_covers_prompt": "nll_on_prompt"}.get(key, key)
+        if key in ("beta", "desirable_weight", "undesirable_weight", "gamma_beta_ratio", "nll_on_prompt"):
+            assert getattr(recipe.loss, key) == value, key
+    assert "gamma" not in fact.get("loss", {}) or gamma(recipe.loss) == pytest.approx(fact["loss"]["gamma"])
     assert "eps" not in fact or recipe.mezo.eps == fact["eps"]
     if " " not in fact["base_model"]:
         assert recipe.model.path == fact["base_model"] and not overlay.stand_in
     assert overlay.stand_in or "output of" not in fact["base_model"]
     if isinstance(data := fact["data"], dict) and " " not in data["id"]:
         assert recipe.data.path == data["id"]
-        assert (recipe.data.data_dir or recipe.data.split) == data["train"].partition(",")[0]
-        assert data["eval"] is None or " " in data["eval"] or recipe.data.eval_split == data["eval"]
+        assert (recipe.data.data_dir or recipe.data.split) == data.get("train", "train").partition(",")[0]
+        assert data.get("eval") is None or " " in data["eval"] or recipe.data.eval_split == data["eval"]
     figures = {value for result in fact["results"] or [] for value in result.values() if isinstance(value, float)}
     assert {result.value for result in overlay.results} <= figures
 
 
 @functools.cache
 def _facts():
-    file = ROOT.parent / "shared/facts/published-runs.yaml"
-    return {run["id"]: run for run in yaml.safe_load(file.read_text())["runs"]} if file.exists() else {}
+    files = (ROOT.parent / "shared/facts").glob("published-runs*.yaml")
+    return {run["id"]: run for file in files for run in yaml.safe_load(file.read_text())["runs"]}
 
 
 def test_the_zephyr_model_has_the_settings_of_the_2024_handbook():

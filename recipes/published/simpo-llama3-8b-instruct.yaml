@@ -1,0 +1,16 @@
+defaults: [shared/simpo@_here_, _self_]
+title: SimPO on Llama-3-8B-Instruct
+recipe:
+  model.path: meta-llama/Meta-Llama-3-8B-Instruct
+  # Source: Lightning-AI/litgpt, litgpt/config.py.
+  model.shape: {family: llama, parameters: 8030261248, hidden_size: 4096, layers: 32, heads: 32, kv_heads: 8,
+    head_dim: 128, intermediate_size: 14336, vocab_size: 128256, max_positions: 8192}
+  data: llama3_ultrafeedback
+  train: {lr: 1.0e-6, max_length: 2048, max_prompt_length: 1800}
+  loss: {beta: 2.5, gamma_beta_ratio: 0.55}
+results:
+  - {name: AlpacaEval 2 length-controlled win %, value: 44.7}
+  - {name: AlpacaEval 2 win %, value: 40.5}
+  - {name: Arena-Hard win %, value: 33.8}
+notes:
+  - On AlpacaEval 2, length-controlled, the authors report 26.0 for the starting model and 40.3 for DPO from it.
