@@ -138,7 +138,7 @@ def test_two_ranks_take_the_same_steps(lab, ragged, sharding):
     same.compare_launched(lab, ("hw.devices=2", f"hw.sharding={sharding}", "hw.micro_batch=2"), cases)
 
 
-@pytest.mark.parametrize('loss', ['orpo', *(pytest.param(name, marks=pytest.mark.slow) for name in ('simpo', 'cpo'))])
+@pytest.mark.parametrize("loss", ["orpo", *(pytest.param(name, marks=pytest.mark.slow) for name in ("simpo", "cpo"))])
 def test_a_stopped_run_resumes_to_the_same_bits(lab, monkeypatch, loss):
     asked, work = (*LOSSES[loss], *LONGER), worker.work
     with monkeypatch.context() as patch:
