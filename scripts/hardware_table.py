@@ -47,7 +47,7 @@ def written() -> str:
             [model, stage, str(_recipe(stage, model, None).train.max_length), *(_cell(stage, model, c) for c in cards)]
             for model in models
             for stage in STAGES
-            if stage not in ONLINE_STAGES
+            if stage not in (*ONLINE_STAGES, "orpo", "simpo")
         ]
     capacities = ["GiB", "", "", *(f"{card.memory_gib:.1f}" for card in cards)]
     return _table(["Model", "Stage", "Length", *(card.name for card in cards)], [capacities, *rows])

@@ -12,6 +12,7 @@ from torch import tensor
 
 from alignment import cli
 from alignment.errors import UserError
+from alignment.planning.planner import choose
 from alignment.recipe.compose import Request
 from alignment.recipe.groups import Groups
 from alignment.results import charts, compare, label_metrics
@@ -166,6 +167,14 @@ def test_cpo_inherits_nothing_from_simpo():
     assert (cpo.loss.beta, cpo.loss.gamma_beta_ratio, cpo.loss.nll_weight) == (0.1, None, 1.0)
     assert (simpo.train.lr, cpo.train.lr) == (5e-7, 1e-6)
     assert composed("simpo", "loss.type=[cpo]", "loss.beta=0.3").loss.beta == 0.3
+
+
+def test_they_are_planned_as_dpo_is_but_for_the_time_of_its_reference():
+    same_settings = ["model=qwen2_5_7b", "hw=a100_40g", "method=lora", "train.global_batch=32"]
+    dpo, *others = (choose(Request(stage, same_settings).compose)[1] for stage in ("dpo", "orpo", "simpo"))
+    for plan in others:
+        assert (plan.memory_gib, plan.micro_batch_tokens) == (dpo.memory_gib, dpo.micro_batch_tokens)
+        assert plan.step_seconds < dpo.step_seconds
 
 
 @each_loss

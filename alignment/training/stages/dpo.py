@@ -2,23 +2,13 @@
 
 from typing import Any
 
-from trl import DPOConfig, DPOTrainer
-
 from alignment.models.scoring import Answer
 from alignment.recipe.schema import Recipe
-from alignment.training.trainer import Row, StepTrainer
+from alignment.training.stages.pairwise import PairRows
+from alignment.training.trainer import Row
 
 
-class Dpo(StepTrainer, DPOTrainer):
-    config_class = DPOConfig
-    filler = {"prompt_ids": [0], "chosen_ids": [0], "rejected_ids": [0]}
-    metric_units = {
-        "entropy": "scored_tokens",
-        "mean_token_accuracy": "chosen_tokens",
-        "logits/chosen": "chosen_tokens",
-        "logits/rejected": "rejected_tokens",
-    }
-
+class Dpo(PairRows):
     @classmethod
     def config_fields(cls, recipe: Recipe, summary: dict[str, Any], flatten: bool) -> dict[str, Any]:
         loss = recipe.loss
@@ -30,24 +20,11 @@ class Dpo(StepTrainer, DPOTrainer):
             "disable_dropout": False,
         }
 
-    def counts(self, row: Row) -> dict[str, int]:
-        chosen, rejected = len(row["chosen_ids"]), len(row["rejected_ids"])
-        return {
-            "tokens": 2 * len(row["prompt_ids"]) + chosen + rejected,
-            "scored_tokens": chosen + rejected,
-            "chosen_tokens": chosen,
-            "rejected_tokens": rejected,
-        }
-
     def reference_answers(self, row: Row) -> list[Answer]:
-        answers = [Answer.after(row["prompt_ids"], row[side]) for side in ("chosen_ids", "rejected_ids")]
+        answers = super().reference_answers(row)
         if self.args.ld_alpha is not None:
             # LD-DPO discounts the tokens by which one answer outlasts the other.
             common = min(len(answer.ids) for answer in answers)
             for answer in answers:
                 answer.weights[common:] = self.args.ld_alpha
         return answers
-
-    def example(self, row: Row) -> Row:
-        chosen, rejected = self.reference_of(row)
-        return {**row, "ref_chosen_logps": chosen, "ref_rejected_logps": rejected}

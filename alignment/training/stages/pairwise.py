@@ -44,8 +44,8 @@ class Scores:
         return self.log_prob - self.reference
 
 
-class PairTrainer(StepTrainer, DPOTrainer):
-    """A subclass defines `pair_loss`. The step's loss is its mean over the global batch, on any hardware."""
+class PairRows(StepTrainer, DPOTrainer):
+    """Gives TRL's DPOTrainer our pairs, and the reference's log-probabilities if the stage has a reference."""
 
     config_class = DPOConfig
     filler = {"prompt_ids": [0], "chosen_ids": [0], "rejected_ids": [0]}
@@ -55,6 +55,25 @@ class PairTrainer(StepTrainer, DPOTrainer):
         "logits/chosen": "chosen_tokens",
         "logits/rejected": "rejected_tokens",
     }
+
+    def counts(self, row: Row) -> dict[str, int]:
+        chosen, rejected = len(row["chosen_ids"]), len(row["rejected_ids"])
+        return {
+            "tokens": 2 * len(row["prompt_ids"]) + chosen + rejected,
+            "scored_tokens": chosen + rejected,
+            "chosen_tokens": chosen,
+            "rejected_tokens": rejected,
+        }
+
+    def reference_answers(self, row: Row) -> list[Answer]:
+        return [Answer.after(row["prompt_ids"], row[f"{side}_ids"]) for side in _SIDES if self.uses_reference]
+
+    def example(self, row: Row) -> Row:
+        return row | {f"ref_{side}_logps": value for side, value in zip(_SIDES, self.reference_of(row), strict=False)}
+
+
+class PairTrainer(PairRows):
+    """A subclass defines `pair_loss`. The step's loss is its mean over the global batch, on any hardware."""
 
     def pair_loss(self, chosen: Scores, rejected: Scores) -> Tensor | tuple[Tensor, Metrics]:
         """One loss for each pair, which must not depend on the other pairs. Settings are in `self.recipe.loss`.
@@ -73,21 +92,8 @@ class PairTrainer(StepTrainer, DPOTrainer):
         return {"beta": recipe.loss.beta, "disable_dropout": False}
 
     def counts(self, row: Row) -> dict[str, int]:
-        prompt, chosen, rejected = (len(row[f"{part}_ids"]) for part in ("prompt", *_SIDES))
-        return {
-            "tokens": 2 * prompt + chosen + rejected,
-            "scored_tokens": chosen + rejected,
-            "chosen_tokens": chosen,
-            "rejected_tokens": rejected,
-            # Nothing predicts a row's first token.
-            "chosen_nll_tokens": chosen + (prompt - 1) * self.nll_on_prompt,
-        }
-
-    def reference_answers(self, row: Row) -> list[Answer]:
-        return [Answer.after(row["prompt_ids"], row[f"{side}_ids"]) for side in _SIDES if self.uses_reference]
-
-    def example(self, row: Row) -> Row:
-        return row | {f"ref_{side}_logps": value for side, value in zip(_SIDES, self.reference_of(row), strict=False)}
+        prompt = (len(row["prompt_ids"]) - 1) * self.nll_on_prompt  # Nothing predicts a row's first token.
+        return super().counts(row) | {"chosen_nll_tokens": prompt + len(row["chosen_ids"])}
 
     def micro_batch_loss(
         self, model: nn.Module, inputs: dict[str, Any], step_counts: dict[str, int]
