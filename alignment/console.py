@@ -1,11 +1,13 @@
 """What reaches the terminal: none of other libraries' chatter, and no text that would steer it."""
 
+import contextlib
 import io
 import logging
 import os
 import re
 import sys
 import warnings
+from collections.abc import Iterator
 
 # Control characters but for tab and newline, marks that reorder the text around them, and halves of a character.
 _UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -25,6 +27,20 @@ def quiet_libraries() -> None:
         # In a log file every redraw of a bar is another line.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("TQDM_MININTERVAL", "30")
+    quiet_warnings()
+
+
+@contextlib.contextmanager
+def escaping_output() -> Iterator[None]:
+    """The first of the above, for as long as we print in somebody else's program."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+            stack.callback(sys.stdout.reconfigure, errors=sys.stdout.errors)
+            sys.stdout.reconfigure(errors="backslashreplace")
+        yield
+
+
+def quiet_warnings() -> None:
     logging.getLogger("DeepSpeed").addFilter(_not_about_accelerator)
     logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", message="`broadcast_buffers` is deprecated")

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import shutil
 import time
 from collections.abc import Iterator
@@ -23,8 +24,8 @@ FORMAT = 1
 class Run:
     """`status` in run.json is one of: running, interrupted, failed, trained (model/ is whole), finished."""
 
-    def __init__(self, folder: Path | str) -> None:
-        self.folder = folder = Path(folder).resolve()
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = folder = Path(os.path.expanduser(folder)).resolve()  # noqa: PTH111
         self.record_file = folder / "run.json"
         self.recipe_file = folder / "recipe.yaml"
         self.plan_file = folder / "plan.json"
@@ -37,6 +38,32 @@ class Run:
         self.model = folder / "model"
         self.data = folder / "data"
         self.tokenizer = folder / "tokenizer"
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    __str__ = __fspath__
+
+    def __repr__(self) -> str:
+        try:
+            record, verdict = self.record(), self.verdict
+            about = f": {record['stage']}, {record['method']}, {record['status']}, verdict {verdict or 'none'}"
+        except (UserError, KeyError):
+            about = ""
+        return f"<Run {self.folder}{about}>"
+
+    @property
+    def status(self) -> str:
+        return self.record()["status"]
+
+    @property
+    def verdict(self) -> str | None:
+        """better, worse or inconclusive. None until the model has been evaluated."""
+        self.record()
+        try:
+            return json.loads(self.eval_file.read_bytes()).get("verdict") if self.eval_file.is_file() else None
+        except (ValueError, AttributeError):
+            raise UserError(f"{self.eval_file} is damaged. Remove it; `alignment eval` writes it again.") from None
 
     def done_file(self, node: int) -> Path:
         """How a node's ranks tell its front end that they finished or stopped. `stop_file` is only the request."""

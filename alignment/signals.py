@@ -11,18 +11,40 @@ from pathlib import Path
 
 _STOPPING = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _PR_SET_PDEATHSIG = 1
+_received: set[int] = set()
 
 
 @contextlib.contextmanager
 def handled(handler: Callable[[int], None], numbers: Iterable[int] = _STOPPING) -> Iterator[None]:
     """Send SIGTERM, SIGUSR1 and Ctrl-C, or other `numbers`, to `handler`. Only the main thread can."""
+
+    def receive(number: int, frame: object) -> None:
+        _received.add(number)
+        handler(number)
+
     numbers = numbers if threading.current_thread() is threading.main_thread() else ()
-    earlier = {number: signal.signal(number, lambda number, frame: handler(number)) for number in numbers}
+    # A handler that was not set from Python could not be put back.
+    earlier = {number: signal.signal(number, receive) for number in numbers if signal.getsignal(number) is not None}
     try:
         yield
     finally:
         for number, own in earlier.items():
             signal.signal(number, own)
+
+
+@contextlib.contextmanager
+def passed_on() -> Iterator[None]:
+    """The signals that we took meanwhile reach the program's own handlers afterwards. Ctrl-C's raises."""
+    _received.clear()
+    try:
+        yield
+    except KeyboardInterrupt:
+        _received.discard(signal.SIGINT)
+        raise
+    finally:
+        for number in sorted(_received):
+            if callable(own := signal.getsignal(number)):
+                own(number, None)
 
 
 def interrupting() -> contextlib.AbstractContextManager[None]:

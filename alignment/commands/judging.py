@@ -6,6 +6,7 @@ import json
 import sys
 from pathlib import Path
 
+from alignment import api
 from alignment.commands.arguments import Commands, add_config_dirs, add_json, add_recipe, request_of
 from alignment.errors import UserError
 
@@ -33,15 +34,9 @@ def register(commands: Commands) -> None:
 
 
 def _eval(args: argparse.Namespace) -> None:
-    from alignment.runs import Run
-
-    (run := Run(args.folder)).record()
     with contextlib.redirect_stdout(sys.stderr):
-        from alignment.results.evaluation_text import evaluation_text
-        from alignment.results.reevaluation import evaluate_again
-
-        result, file = evaluate_again(run, args.overrides, tuple(args.config_dir))
-    print(json.dumps(result) if args.json else f"{evaluation_text(result)}\nWritten: {file}")
+        result = api.evaluate(args.folder, *args.overrides, config_dirs=args.config_dir)
+    print(json.dumps(result) if args.json else f"{result}\nWritten: {result.file}")
 
 
 def _pairs(args: argparse.Namespace) -> None:

@@ -6,6 +6,7 @@ import json
 import sys
 from pathlib import Path
 
+from alignment import api
 from alignment.commands.arguments import (
     Commands,
     Handler,
@@ -17,8 +18,6 @@ from alignment.commands.arguments import (
     request_of,
 )
 from alignment.errors import UserError
-from alignment.planning.plan import Plan
-from alignment.recipe.compose import Request
 from alignment.recipe.schema import Recipe
 from alignment.specs import AUTO, METHODS, STAGES
 
@@ -41,32 +40,19 @@ def register(commands: Commands) -> None:
 
 
 def _plans(args: argparse.Namespace) -> int:
-    from alignment.planning.display import plan_text
     from alignment.running.sweeps import combinations
 
     requests = combinations(request_of(args)) if args.multirun else {"": request_of(args)}
-    planned = {name: _plan(request) for name, request in requests.items()}
+    planned = {
+        name: api.plan(each.stage, *each.overrides, recipe=each.recipe_file, config_dirs=each.config_dirs)
+        for name, each in requests.items()
+    }
     if args.json:
-        plans = {name: plan.to_dict() for name, (_, plan) in planned.items()}
+        plans = {name: plan.to_dict() for name, plan in planned.items()}
         print(json.dumps(plans if args.multirun else plans[""]))
     else:
-        texts = (f"Run: {name}\n" * bool(name) + plan_text(*each) for name, each in planned.items())
-        print("\n\n".join(texts))
-    return 0 if all(plan.fits for _, plan in planned.values()) else 2
-
-
-def _plan(request: Request) -> tuple[Recipe, Plan]:
-    from alignment.data.lengths import estimated_lengths
-    from alignment.planning.planner import choose
-    from alignment.planning.timing import with_lengths
-
-    recipe, plan = choose(request.compose)
-    try:
-        if lengths := estimated_lengths(recipe):
-            plan = with_lengths(recipe, plan, lengths)
-    except UserError as error:  # What fits does not depend on the data.
-        plan.notes.append(f"The data cannot be read, so its lengths are not known. {error}")
-    return recipe, plan
+        print("\n\n".join(f"Run: {name}\n" * bool(name) + str(plan) for name, plan in planned.items()))
+    return 0 if all(plan.fits for plan in planned.values()) else 2
 
 
 def _data(args: argparse.Namespace) -> None:

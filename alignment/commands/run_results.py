@@ -3,10 +3,10 @@
 import argparse
 import json
 import os
-import shutil
 import sys
 from pathlib import Path
 
+from alignment import api
 from alignment.commands.arguments import Commands, add_json
 from alignment.errors import UserError
 
@@ -47,12 +47,8 @@ def _report(args: argparse.Namespace) -> None:
 
 
 def _compare(args: argparse.Namespace) -> None:
-    from alignment.results.compare import compare, find_runs
-    from alignment.results.compare_table import comparison_text
-
-    comparison = compare(find_runs(args.folders))
-    width = shutil.get_terminal_size((120, 24)).columns
-    print(json.dumps(comparison, indent=2) if args.json else comparison_text(comparison, width))
+    comparison = api.compare(args.folders)
+    print(json.dumps(comparison, indent=2) if args.json else comparison)
 
 
 def _chat(args: argparse.Namespace) -> None:
@@ -69,10 +65,7 @@ def _chat(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from alignment.runs import Run
+    drift = api.export(args.folder, args.destination, dtype=args.dtype, tolerance=args.tolerance)
+    from alignment.results.export import drift_text
 
-    (run := Run(args.folder)).record()
-    from alignment.results.export import drift_text, export
-
-    print(drift_text(export(run, args.destination, args.dtype, args.tolerance)))
-    print(f"Exported: {args.destination}")
+    print(f"{drift_text(drift)}\nExported: {args.destination}")

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from alignment import api
 from alignment.commands.arguments import Commands, add_multirun, add_recipe, request_of
 from alignment.specs import STAGES
 
@@ -24,13 +25,13 @@ def register(commands: Commands) -> None:
 
 
 def _train(args: argparse.Namespace) -> int:
-    from alignment.running import jobs, slurm, sweeps, user_launcher
+    from alignment.running import slurm, sweeps, user_launcher
 
     if args.slurm:
         return slurm.write_script(request_of(args), args.slurm, args.multirun)
-    if user_launcher.is_launched():
-        return user_launcher.train(request_of(args))
-    return sweeps.sweep(request_of(args)) if args.multirun else jobs.train(request_of(args))
+    if args.multirun and not user_launcher.is_launched():
+        return sweeps.sweep(request_of(args))
+    return api.carry_out(request_of(args))[1]
 
 
 def _pipeline(args: argparse.Namespace) -> int:

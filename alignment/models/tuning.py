@@ -18,17 +18,23 @@ _SMALLEST_SIDE = 64
 
 def tune_process(device: str) -> None:
     if device == "cpu":
-        _keep_freed_memory()
+        _keep_freed_memory(2**31 - 1)
         if onednn_is_faster():
             use_onednn()
 
 
-def _keep_freed_memory() -> None:
+def untune_process() -> None:
+    """For a process that goes on to other work. The allocator is left at the limits that glibc rises to by itself."""
+    use_onednn.cache_clear()
+    _keep_freed_memory(2 * _LARGEST_MMAP_THRESHOLD)
+
+
+def _keep_freed_memory(most: int) -> None:
     """glibc hands freed activations back to the system, and every pass then faults the same pages in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_TRIM_THRESHOLD, most)
 
 
 def onednn_is_faster() -> bool:

@@ -34,6 +34,8 @@ EXACT_TOLERANCE, ROUNDED_TOLERANCE = 1e-3, 0.1
 
 def export(run: Run, destination: Path, dtype: str = "fp32", tolerance: float | None = None) -> dict[str, Any]:
     """Returns the drift. `destination` appears only if the model reloads and is within the tolerance."""
+    if dtype not in DTYPES:
+        raise UserError(f"There is no dtype '{dtype}'. Choose from: {', '.join(DTYPES)}.")
     with signals.interrupting():
         return _export(run, destination, dtype, tolerance)
 

@@ -5,7 +5,7 @@ import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -20,9 +20,12 @@ _callbacks = ContextVar[tuple[Any, ...]]("callbacks", default=())
 
 
 @contextlib.contextmanager
-def giving(callbacks: Sequence[Any]) -> Iterator[None]:
+def giving(callbacks: Iterable[Any]) -> Iterator[None]:
     """Every rank that trains meanwhile gets these, whether it is this thread or another process."""
-    token = _callbacks.set(tuple(callbacks))
+    given = tuple(callbacks) if isinstance(callbacks, Iterable) else (callbacks,)
+    if strays := [each for each in given if not hasattr(each, "on_step_end")]:
+        raise UserError(f"A callback must be a transformers.TrainerCallback, and {strays[0]!r} is not.")
+    token = _callbacks.set(given)
     try:
         yield
     finally:

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import itertools
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,6 +29,11 @@ STOPPED = 75
 
 
 def train(request: Request) -> int:
+    return carry_out(request)[1]
+
+
+def carry_out(request: Request) -> tuple[Run, int]:
+    """Returns the run, and the exit status."""
     run, recipe, plan = decide(request)
     launch.check_nodes(recipe.hw)
     if recipe.hw.node_rank:
@@ -35,12 +41,12 @@ def train(request: Request) -> int:
         if not run.model.is_dir():
             run.folder.mkdir(parents=True, exist_ok=True)
             launch.launch(run, plan, recipe.hw)
-        return 0
+        return run, 0
     print(plan_summary(recipe, plan), flush=True)
     with open_run(run, recipe, plan) as needs_training:
         if needs_training:
             _train_replanning(run, recipe, plan)
-        return finish(run, recipe, plan)
+        return run, finish(run, recipe, plan)
 
 
 def decide(request: Request) -> tuple[Run, Recipe, Plan]:
@@ -87,6 +93,9 @@ def output_dir(recipe: Recipe) -> Path:
     if recipe.output_dir:
         return Path(recipe.output_dir).expanduser()
     folder = _default_folder(recipe)
+    if recipe.smoke and not recipe.hw.node_rank:  # A program can start two rehearsals within a second.
+        later = (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(2))
+        return next(each for each in itertools.chain([folder], later) if not Run(each).exists())
     if folder.exists() or recipe.smoke:
         return folder
     others = sorted(folder.parent.glob(f"{recipe.stage}-*"))

@@ -50,7 +50,7 @@ def check_same_recipe(run: Run, recipe: Recipe) -> None:
     stored = experiment(began)
     if changes := _changes(stored, experiment(respelled(recipe, moved))):
         lines = "".join(f"\n  {key}: was {_shown(stored.get(key))}, now {_shown(new)}" for key, new in changes.items())
-        onward = _continuation(run, recipe) if run.model.is_dir() and changes.keys() & {*_LENGTH} else ""
+        onward = _continuation(run, recipe, changes) if run.model.is_dir() and changes.keys() & {*_LENGTH} else ""
         raise UserError(f"'{run.folder}' holds a run of a different recipe. {_ELSEWHERE}{lines}{onward}")
 
 
@@ -112,10 +112,9 @@ def _mend_data(run: Run, recipe: Recipe) -> None:
     print(f"{damaged}, so the same rows were prepared again.")
 
 
-def _continuation(run: Run, recipe: Recipe) -> str:
+def _continuation(run: Run, recipe: Recipe, changes: dict[str, Any]) -> str:
     """The command that trains a finished run's model for as much longer as `recipe` asks, if it asks for longer."""
     record, train = run.record(), recipe.train
-    changes = _changes(experiment(run.recipe()), experiment(recipe))
     if train.max_steps:
         key, more = "train.max_steps", float(train.max_steps - record["steps"])
     else:

@@ -16,6 +16,7 @@ from alignment.planning.timing import with_lengths
 from alignment.recipe import published
 from alignment.recipe.schema import Recipe
 from alignment.recipe.typed import to_yaml
+from alignment.running import given_rows
 from alignment.running.input_paths import contents, places
 from alignment.running.resuming import check_same_inputs as check_same_inputs
 from alignment.running.resuming import check_same_recipe as check_same_recipe
@@ -28,6 +29,8 @@ _DEEPSPEED = ("zero2", "zero3")
 def create(run: Run, recipe: Recipe, plan: Plan, inputs: Inputs, deviations: Sequence[str] = ()) -> None:
     """`deviations` are those of the start, which hold whatever the plan."""
     _check_disk(run, plan.disk_gib)
+    if given_rows.were_given(recipe.data.path):
+        given_rows.keep_private(run.folder)
     with building(run.data) as folder:
         shutil.copytree(inputs.data.folder, folder, dirs_exist_ok=True)
     with building(run.tokenizer) as folder:

@@ -4,6 +4,8 @@ The launcher decides ranks and strategy. Rank 0 is the front end, and then all r
 """
 
 import contextlib
+import itertools
+import json
 import os
 from datetime import timedelta
 
@@ -13,6 +15,8 @@ from alignment.planning.display import plan_summary
 from alignment.recipe.compose import Request
 from alignment.running import jobs
 from alignment.runs import Run
+
+_calls = itertools.count()
 
 
 def is_launched() -> bool:
@@ -31,6 +35,11 @@ def launcher_overrides() -> list[str]:
 
 
 def train(request: Request) -> int:
+    return carry_out(request)[1]
+
+
+def carry_out(request: Request) -> tuple[Run | None, int]:
+    """Returns the run, and the exit status. The other ranks have no run if rank 0 refuses it."""
     import torch.distributed as dist
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -38,18 +47,19 @@ def train(request: Request) -> int:
 
     # The process group belongs to the strategy and starts later. Until then the ranks share the launcher's store.
     store, rank, _ = next(dist.rendezvous("env://", timeout=timedelta(hours=4)))
+    key = f"alignment/run/{next(_calls)}"  # A program may train several.
     if rank:
-        folder = store.get("alignment/run").decode()
-        if folder:
+        folder, needs_training = json.loads(store.get(key))
+        if needs_training:
             with signals.stopping_through((run := Run(folder)).stop_file):
                 try:
                     work(run)
                 except Exception as error:
                     run.record_failure(str(error))  # Rank 0 may wait in a collective until the launcher kills it.
                     raise
-        return 0
+        return folder and Run(folder), 0
     with contextlib.ExitStack() as stack:
-        needs_training = False
+        folder, needs_training = None, False
         try:
             started = launcher_overrides()
             for pin in request.overrides:
@@ -58,12 +68,14 @@ def train(request: Request) -> int:
             run, recipe, plan = jobs.decide(request.adding(*started))
             print(plan_summary(recipe, plan), flush=True)
             needs_training = stack.enter_context(jobs.open_run(run, recipe, plan))
+            folder = str(run.folder)
         finally:
-            store.set("alignment/run", str(run.folder) if needs_training else "")
+            store.set(key, json.dumps([folder, needs_training]))
         if needs_training:
             with signals.stopping_through(run.stop_file):
                 work(run)
         # The evaluation loads whole models, in this process alone.
         unset_hf_deepspeed_config()
-        os.environ.pop("ACCELERATE_USE_FSDP", None)
-        return jobs.finish(run, recipe, plan)
+        if fsdp := os.environ.pop("ACCELERATE_USE_FSDP", None):
+            stack.callback(os.environ.update, ACCELERATE_USE_FSDP=fsdp)
+        return run, jobs.finish(run, recipe, plan)

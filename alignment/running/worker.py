@@ -28,7 +28,8 @@ from alignment.models.tuning import tune_process
 from alignment.planning.host import ram_gib
 from alignment.planning.plan import Plan
 from alignment.recipe.quantization import base_quantization
-from alignment.running import handover
+from alignment.running import handover, process_state
+from alignment.running.callbacks import UserCallbacks
 from alignment.runs import Run
 from alignment.training import ranks
 from alignment.training.beginning import Beginning, NoStepsLeft
@@ -39,9 +40,10 @@ from alignment.training.progress import Progress
 
 
 @naming_memory_errors()
+@process_state.kept()
 def work(run: Run, callbacks: tuple[TrainerCallback, ...] = ()) -> None:
     """Train to the end and write model/, or save and leave if the run's stop file appears."""
-    callbacks = (*callbacks, *handover.take())
+    given = handover.take()
     recipe, plan = run.recipe(), Plan.of(run)
     tune_process(plan.device)
     inputs = stored_inputs(run)
@@ -52,7 +54,8 @@ def work(run: Run, callbacks: tuple[TrainerCallback, ...] = ()) -> None:
         _announce(run, built)
         beginning, saver = Beginning(trainer, run, len(inputs.chat.tokenizer)), Checkpointing(trainer, run)
         watchers = [progress] if ranks.is_main() else []
-        for callback in (beginning, *watchers, Guards(trainer), saver, *callbacks):
+        users = [UserCallbacks(given, saver)] if given else []
+        for callback in (beginning, *watchers, Guards(trainer), *users, saver, *callbacks):
             trainer.add_callback(callback)
         writer = _ModelWriter(run, built, inputs)
         if ranks.is_main() and trainable(trainer.model):  # Otherwise the guards say why there is nothing to save.
@@ -64,6 +67,8 @@ def work(run: Run, callbacks: tuple[TrainerCallback, ...] = ()) -> None:
         return
     finally:
         progress.close()
+    for each in users:
+        each.raise_failure()
     if not saver.stopped:
         writer.save(saver)
 

@@ -33,7 +33,6 @@ class Progress(TrainerCallback):
         step = state.global_step
         self.bar.set_postfix(loss=f"{logs['loss']:.4f}", refresh=False)
         self.bar.update()
-        state.log_history.clear()
         if "eval_loss" in logs:
             self.bar.write(f"Step {step}: held-out loss {logs['eval_loss']:.4f}")
         if step % self.every == 0 or step in (1, state.max_steps) or "eval_loss" in logs:

@@ -1,10 +1,12 @@
 """Starts the distributed strategy that the plan names, and checks that it is the one running."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from accelerate import DistributedType, PartialState
+from accelerate.state import AcceleratorState, GradientState
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 from transformers.training_args import ParallelMode
@@ -28,6 +30,21 @@ def start(plan: Plan, make_config: Callable[[], Any]) -> Any:
         # FSDP2 works over gloo, but accelerate starts it only from a GPU state, and would quietly run DDP here.
         PartialState().distributed_type = DistributedType.MULTI_GPU
     return args
+
+
+@contextlib.contextmanager
+def keeping_accelerate_state() -> Iterator[None]:
+    """A process has one. Trainer resets it, which would change the device and precision of the caller's Accelerator."""
+    states = [
+        (kind._shared_state, dict(kind._shared_state)) for kind in (PartialState, AcceleratorState, GradientState)
+    ]
+    GradientState._reset_state()
+    try:
+        yield
+    finally:
+        for state, values in states:
+            state.clear()
+            state.update(values)
 
 
 def running(trainer: Any) -> tuple[str, bool]:

@@ -19,6 +19,6 @@ def test_a_reader_that_leaves_ends_the_command_quietly(unbuffered):
 
 
 def test_any_other_broken_pipe_is_still_a_failure(monkeypatch):
-    monkeypatch.setattr("alignment.running.jobs.train", Mock(side_effect=BrokenPipeError))
+    monkeypatch.setattr("alignment.running.jobs.carry_out", Mock(side_effect=BrokenPipeError))
     with pytest.raises(BrokenPipeError):
         cli.main(["dpo"])
