@@ -1,27 +1,21 @@
 """Rows from JSON and JSON Lines. The content decides which it is, as the two suffixes are often mixed up."""
 
-import decimal
 import itertools
 import json
 import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-import ijson
-
 from alignment.data.archives import File
 from alignment.data.charsets import Note, listing, no_note, open_text
 from alignment.data.columns import is_known
-from alignment.data.records import MAX_DEPTH, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Row
+from alignment.data.records import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Row
 from alignment.errors import UserError
 
 _MAX_SOURCE_CHARS = 6 * MAX_ROW_CHARS  # JSON may spend six characters on one.
 # With comments, and the fence around text that was copied from a chat.
 _SEPARATORS = re.compile(r"(?:[\s,\ufeff]+|(?:```|#|//).*)*+")
-_NESTING = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
-# What ijson would change unsaid: the spelling of a number with an exponent, and half of a surrogate pair.
-_EXPONENT = re.compile(r"[:,\[]\s*+-?\d[\d.]*+[eE][-+]?\d")
-_HALF_A_PAIR = re.compile(r"\\u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
+_CHUNK_CHARS = 1 << 20
 
 
 class Decimal(float):
@@ -55,11 +49,12 @@ def read_json(path: File, encoding: str, named_lines: bool, note: Note = no_note
     pretty = first.strip() == "{"
     with open_text(path, encoding) as file:
         if head.startswith("[") and not (rest.startswith("[") and first.rstrip().endswith("]")):
-            yield from _array(path, file, encoding)
+            for index, (line, value) in enumerate(_values(path, file, listed=True), 1):
+                yield _row(f"{path}, line {line} (item {index})", value)
         elif (named_lines and not pretty) or (first.rstrip(", ").endswith("}") and rest.lstrip("\n").startswith("{")):
             yield from _lines(path, file)
         else:
-            yield from _documents(path, file.read(), note)
+            yield from _documents(path, file, note)
 
 
 def _row(where: str, value: Any) -> Row:
@@ -72,7 +67,9 @@ def _row(where: str, value: Any) -> Row:
 
 def _cause(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+        stray = re.search(r",\s*[\]}]\Z", error.doc[max(0, error.pos - 80) : error.pos + 1])
+        problem = "remove the comma before the closing bracket" if stray else error.msg.removesuffix(" at")
+        return f"not valid JSON ({problem} at column {error.colno})"
     return TOO_DEEP if isinstance(error, RecursionError) else str(error)
 
 
@@ -84,7 +81,7 @@ def _lines(path: File, file: IO[str]) -> Iterator[Row]:
         if len(line) == _MAX_SOURCE_CHARS and not line.endswith("\n"):
             yield Row(where, {}, TOO_LARGE)
             while line and not line.endswith("\n"):
-                line = file.readline(1 << 20)
+                line = file.readline(_CHUNK_CHARS)
         elif line := line[_skip(line, 0) :].rstrip("\x1a, \t\n"):
             try:
                 yield _row(where, _DECODER.decode(line))
@@ -101,71 +98,39 @@ def _skip(text: str, at: int) -> int:
     return match.end() if match else at
 
 
-class _Object(dict):
-    def __setitem__(self, key: str, value: Any) -> None:
-        if key in self:
-            raise ValueError(key)
-        super().__setitem__(key, value)
+def _values(path: File, file: IO[str], listed: bool) -> Iterator[tuple[int, Any]]:
+    """The items of a list, or values that follow one another, each with the line where it starts.
 
-
-def _array(path: File, file: IO[str], encoding: str) -> Iterator[Row]:
-    """Standard JSON is streamed. A list with more in it, such as NaN, a comment or a fault, is read whole."""
-    count = 0
-    try:
-        for count, (line, value) in enumerate(_streamed(path, file), 1):
-            yield _row(f"{path}, line {line} (item {count})", value)
-    except (ijson.JSONError, ValueError):
-        with open_text(path, encoding) as again:
-            items = enumerate(_values(path, again.read(), listed=True), 1)
-        for index, (line, value) in itertools.islice(items, count, None):
-            yield _row(f"{path}, line {line} (item {index})", value)
-
-
-def _streamed(path: File, file: IO[str]) -> Iterator[tuple[int, Any]]:
-    """A list's items, each with the line where it starts. ijson is fed by the line, as it counts none."""
-    line = start = 1
-    size = depth = 0
-
-    def pieces() -> Iterator[bytes]:
-        nonlocal line, size
-        while piece := file.readline(1 << 20):
-            if (size := size + len(piece)) > _MAX_SOURCE_CHARS:
-                raise _broken(path, start, TOO_LARGE)
-            if _EXPONENT.search("," + piece) or _HALF_A_PAIR.search(piece):
-                raise ValueError
-            yield piece.encode()
-            line += piece.endswith("\n")
-
-    for event, value in itertools.islice(ijson.basic_parse(ijson.from_iter(pieces())), 1, None):
-        if depth == 0:
-            start, size, item = line, 0, ijson.ObjectBuilder(map_type=_Object)
-        if (depth := depth + _NESTING.get(event, 0)) > MAX_DEPTH:
-            raise ValueError
-        if depth >= 0:
-            item.event(event, Decimal(f"{value:f}") if type(value) is decimal.Decimal else value)
-        if depth == 0:
-            yield start, item.value
-
-
-def _values(path: File, text: str, listed: bool) -> Iterator[tuple[int, Any]]:
-    """Values that follow one another, or the items of a list, each with the line where it starts."""
-    line, counted, at = 1, 0, _skip(text, 0) + listed
-    while (at := _skip(text, at)) < len(text) or listed:
-        line, counted = line + text.count("\n", counted, at), at
-        if listed and text.startswith("]", at):
-            if text[at + 1 :].strip("`\x1a \t\n"):
-                raise _broken(path, line, "more text follows the end of the list")
-            return
+    Streaming parsers refuse the NaN that Python writes, and respell numbers, so json is given a list in chunks.
+    """
+    text = file.read(_CHUNK_CHARS if listed else -1)
+    end = _skip(text, 0) + listed
+    line = 1 + text.count("\n", 0, end)
+    while True:
+        start = _skip(text, end)
+        first = line + text.count("\n", end, start)
         try:
-            value, at = _DECODER.raw_decode(text, at)
+            value, end = _DECODER.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            raise _broken(path, getattr(error, "lineno", line), _cause(error)) from None
-        yield line, value
+            if len(text) - end < _MAX_SOURCE_CHARS and (more := file.read(max(_CHUNK_CHARS, len(text) - end))):
+                text, end = text[end:] + more, 0
+                continue
+            if listed and text.startswith("]", start):
+                if text[start + 1 :].strip("`\x1a \t\n"):
+                    raise _broken(path, first, "more text follows the end of the list") from None
+            elif listed or start < len(text):
+                at = getattr(error, "pos", start)
+                if file.read(1) and (at - end >= _MAX_SOURCE_CHARS or str(error).startswith("Unterminated")):
+                    raise _broken(path, first, TOO_LARGE) from None
+                raise _broken(path, first + text.count("\n", start, at), _cause(error)) from None
+            return
+        yield first, value
+        line = first + text.count("\n", start, end)
 
 
-def _documents(path: File, text: str, note: Note) -> Iterator[Row]:
+def _documents(path: File, file: IO[str], note: Note) -> Iterator[Row]:
     """Objects one after another, or a single one that wraps the rows."""
-    values = _values(path, text, listed=False)
+    values = _values(path, file, listed=False)
     head = list(itertools.islice(values, 2))
     if len(head) == 1 and isinstance(head[0][1], dict) and (rows := _unwrap(path, head[0][1], note)) is not None:
         yield from (_row(f"{path}, item {index}", row) for index, row in enumerate(rows, 1))
