@@ -12,7 +12,7 @@ from alignment.data.names import is_known as is_known
 from alignment.data.names import leaf, polarity, role_of, side_of
 from alignment.data.names import tag as tag
 from alignment.data.records import Unclear
-from alignment.data.sample import Sample
+from alignment.data.sample import Sample, is_texts
 from alignment.data.values import as_list as as_list
 from alignment.data.values import normal as normal
 from alignment.data.values import value_at as value_at
@@ -48,6 +48,9 @@ def recognise_prompts(names: list[str], sample: list[dict[str, Any]], columns: C
     rows = Sample(names, sample)
     table = Candidates(rows, columns)
     roles = _context(table, table.given.get("text"))
+    if not roles["prompt"] and roles["messages"] and rows.mostly(roles["messages"][0], is_texts, 1):
+        # A list of questions, as in MT-Bench. The later ones follow answers that the row does not have.
+        roles["prompt"], roles["messages"] = [f"{roles['messages'][0]}.0"], []
     asks = bool(roles["prompt"] or roles["messages"])
     try:
         layout = recognise(names, sample, columns)

@@ -1,6 +1,7 @@
 """Thumbs, ratings and winners. A value with no certain meaning is an error, never a guess."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ _GOOD = "up thumbsup thumbup upvote good like liked positive pos desirable helpf
 _BAD = """down thumbsdown thumbdown downvote bad dislike disliked negative neg undesirable unhelpful nothelpful
 nonpreferred notpreferred dispreferred rejected 👎"""
 _THUMBS = dict.fromkeys(_GOOD.split(), "good") | dict.fromkeys(_BAD.split(), "bad")
+_MEANT = ("good", "bad", "tie")
 _TIES = ("tie", "tied", "draw", "equal", "same", "both", "neither", "bothbad", "bothgood", "tiebothbad", "=")
 _SIDES = ("first", "second", *"345678")
 _PLACES = {"first": 0, "left": 0, "second": 1, "right": 1} | {letter: place for place, letter in enumerate("abcdefgh")}
@@ -77,11 +79,16 @@ def score(value: Any) -> float | None:
     return found
 
 
+def _word(value: Any) -> str:
+    """A label's spelling, also where it was typed as a sentence or in full-width letters."""
+    return spelling(unicodedata.normalize("NFKC", value).strip().rstrip(".!。") if isinstance(value, str) else value)
+
+
 def usual_thumb(value: Any, negated: bool = False) -> str | None:
     """A yes is bad in a column such as `thumbs_down`. Words that carry their own sense keep it."""
-    if (said := flag(value)) is not None:
+    spelt = _word(value)
+    if (said := flag(spelt)) is not None:
         return "good" if said != negated else "bad"
-    spelt = spelling(value)
     # A cross may be a tick or a no, but under a name that negates it is never praise.
     return "bad" if spelt == ("x" if negated else "-1") else _THUMBS.get(spelt)
 
@@ -148,8 +155,8 @@ class LabelReader:
         return bool(votes(value)) and (spelling(value) == "x" or self.thumb(value, negated) != negated)
 
     def _meaning(self, value: Any, negated: bool) -> str:
-        if (meaning := self._given.get(spelling(value))) in ("good", "bad", "tie"):
-            return meaning
+        if self._given and (meaning := self._given.get(spelling(value)) or self._given.get(_word(value))) in _MEANT:
+            return str(meaning)
         if self.threshold is not None and (found := number(value)) is not None:
             return "good" if (found >= self.threshold) != negated else "bad"
         signed = self.threshold is None and all(n in self._seen and n not in self._given for n in ("0", "-1"))

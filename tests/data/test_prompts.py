@@ -34,6 +34,7 @@ HH = "\n\nHuman: Hi\n\nAssistant: Yes\n\nHuman: Why\n\nAssistant:"
         ({"prompt": "Why"}, ["Why"]),
         ({"Question ": "Why", "answer": "4", "solution": "2 + 2"}, ["Why"]),
         ({"instruction": "Add", "input": "2 2", "output": ""}, ["Add\n\n2 2"]),
+        ({"turns": ["Why", "Say it again"], "category": "math"}, ["Why"]),
         ({"text": "Why", "label": 1}, ["Why"]),
         ({"prompt": "Why", "completion": "So", "label": "perhaps"}, ["Why"]),
         ({"prompt": "Why", "chosen": "So", "rejected": "So"}, ["Why"]),

@@ -35,7 +35,7 @@ FILES = {
     "sst2_test.txt": (1821, ("sft",)),
     "sst2_train.txt": (6920, ("sft",)),
 }
-PROMPTS = {"ifeval.jsonl": 541, "gsm8k_test.jsonl": 1319}
+PROMPTS = {"ifeval.jsonl": 541, "gsm8k_test.jsonl": 1319, "mt_bench/question.jsonl": 80}
 REFUSED = [
     ("gsm8k_test.jsonl", "dpo", "which suit sft"),
     ("glaive_toolcall_en_demo.json", "kto", "which suit sft"),

@@ -131,7 +131,8 @@ def thumbs(*values, column="label"):
 @pytest.mark.parametrize(
     "pair",
     [(True, False), (1, 0), (1, -1), ("+1", "−1"), (1.0, "0.0"), ("TRUE", " false "), ("Yes", "no"), ("up", "down"),
-     ("thumbs_up", "Thumbs-Down"), ("good", "bad"), ("👍", "👎"), ("👍🏽", "👎️")],
+     ("thumbs_up", "Thumbs-Down"), ("good", "bad"), ("👍", "👎"), ("👍🏽", "👎️"), ("Up.", "down!"),
+     ("Yes. ", "No."), ("ｕｐ", "ＤＯＷＮ")],
 )  # fmt: skip
 def test_thumbs_in_the_usual_spellings(pair, texts):
     assert [row[-1] for row in texts(thumbs(*pair), "kto")] == [True, False]
@@ -144,6 +145,7 @@ def test_thumbs_in_the_usual_spellings(pair, texts):
         ((1, 3, 5), Labels(threshold=4, tie=3), [False, True]),
         ((1, 0, -1, None, ""), Labels(tie=0), [True, False]),
         (("Love it", "no"), Labels(good="love it"), [True, False]),
+        (("Great!", "good.", "bad."), Labels(good="great", tie="good"), [True, False]),
         ((0, 1), Labels(good=0, bad=1), [True, False]),
     ],
 )
