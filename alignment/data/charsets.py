@@ -7,7 +7,7 @@ from typing import IO
 
 from alignment.data.archives import File
 from alignment.data.archives import open_bytes as open_bytes
-from alignment.decoding import encoding_of, remark
+from alignment.decoding import MOST_BYTES, encoding_of, remark
 
 Note = Callable[[str], None]
 
@@ -30,7 +30,9 @@ def open_text(path: File, encoding: str) -> IO[str]:
 
 def detect_encoding(path: File, note: Note) -> str:
     with open_bytes(path) as file:
-        encoding = encoding_of(file)
-    if told := remark(path.name, encoding):
-        note(f"{told}; data.encoding names another")
+        head = file.read(MOST_BYTES)
+    cure = "Mend it, or drop the rows that have such bytes with data.encoding=utf-8 data.on_error=skip."
+    encoding = encoding_of(head, str(path), cure)
+    if told := remark(head, path.name, encoding, "data.encoding names another"):
+        note(told)
     return encoding

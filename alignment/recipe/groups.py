@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import io
 import re
 import sys
 from pathlib import Path
@@ -118,19 +117,19 @@ def _read_text(file: Path) -> str:
 @functools.cache
 def _decoded(file: Path, raw: bytes) -> str:
     """Cached, so that the encoding is told once however often the recipe is composed."""
-    encoding = encoding_of(io.BytesIO(raw))
+    encoding = encoding_of(raw, str(file), "Save it as UTF-8.")
     try:
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:
         line = raw[: error.start].decode(encoding, "ignore").count("\n") + 1
         raise UserError(f"{file}, line {line} has bytes that are not {encoding} text. Save it as UTF-8.") from None
-    if told := remark(str(file), encoding):
-        print(f"{told}. If that is wrong, save it as UTF-8.", file=sys.stderr)
+    if told := remark(raw, str(file), encoding, "save it as UTF-8"):
+        print(f"{told}.", file=sys.stderr)
     return text.removeprefix("\ufeff")
 
 
 def _read_yaml(file: Path) -> dict[str, Any]:
-    text = _as_plain_yaml(_read_text(file))
+    text = _as_plain_yaml(typed := _read_text(file))
     try:
         if not isinstance(yaml.safe_load(text) or {}, dict):
             raise UserError(f"{file} must hold `key: value` lines, such as `train: {{lr: 1e-6}}`.")
@@ -139,6 +138,8 @@ def _read_yaml(file: Path) -> dict[str, Any]:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
         problem = getattr(error, "problem", None) or "it is not text"
+        if mark and re.search(r"^ *\t", typed, re.MULTILINE) and re.search(r"^ +\S", typed, re.MULTILINE):
+            problem = f"{problem}, and the file's indents mix tabs with spaces"
         raise UserError(
             f"{file}{where} is not valid YAML: {problem}. Indent with spaces; give each key once."
         ) from None

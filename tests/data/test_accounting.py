@@ -8,7 +8,6 @@ import re
 import shlex
 import zipfile
 
-import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -20,6 +19,7 @@ from alignment.data.sources import resolve
 from alignment.errors import UserError
 from alignment.recipe.compose import Request
 from alignment.recipe.data_schema import Source
+from tests.data.sheets import workbook
 from tests.support import ROOT
 
 FAULTS = ROOT / "tests/faults"
@@ -35,19 +35,6 @@ def archive(path, files):
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as file:
         for name, content in files.items():
             file.writestr(name, content)
-    return path
-
-
-def workbook(path, sheets, merged=()):
-    book = openpyxl.Workbook()
-    book.remove(book.active)
-    for title, rows in sheets.items():
-        page = book.create_sheet(title)
-        for row in rows:
-            page.append(row)
-    for cells in merged:
-        page.merge_cells(cells)
-    book.save(path)
     return path
 
 

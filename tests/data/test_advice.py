@@ -11,14 +11,16 @@ import pytest
 
 import alignment
 from alignment.data.prepare import prepare
-from alignment.data.tokenizer import make_chat
+from alignment.data.tokenizer import load_chat, make_chat
 from alignment.errors import UserError
 from alignment.recipe import overrides
 from alignment.recipe.typed import nested, to_recipe
+from tests.data.sheets import workbook
+from tests.real_templates import tokenizer_for
 from tests.stand_in_hub import StandInHub
 
 FAULTS = Path(__file__).parents[1] / "faults"
-KEY = r"(?:data\.[\w.]+|model\.template)="
+KEY = r"(?:data|model|train|online|eval|hw)\.[\w.]+="
 ONE = rf"""(?:"{KEY}[^"]*"|'{KEY}[^']*'|{KEY}(?:'[^']*'|\[[^\]]*\]|[^\s,;]*[^\s,;.]))"""
 OFFER = re.compile(rf"{ONE}(?: {ONE})*")
 
@@ -28,6 +30,7 @@ class Case:
     """`right` has the rows that each offer in the message must give, in the message's order.
 
     A row is its turns with `|` between them, and for KTO a `+` or `-`. `names` stand in for NAME, in order too.
+    `files` replace those of a saved tokenizer, or are merged into them, or with None remove them.
     """
 
     stage: str
@@ -35,6 +38,7 @@ class Case:
     right: list
     typed: str = ""
     names: list = field(default_factory=list)
+    files: dict | None = None
 
 
 def said(role, content, **keys):
@@ -73,16 +77,14 @@ def two_configs(folder):
     return "owner/set"
 
 
-def workbook(folder):
-    from openpyxl import Workbook
+def two_sheets(folder):
+    answers = {"Week 1 (new)": "a", "Week 2": "b"}
+    return workbook(folder / "a.xlsx", {title: [list(PLAIN), ["q", a], ["r", a]] for title, a in answers.items()})
 
-    book = Workbook()
-    for title, answer in (("Week 1 (new)", "a"), ("Week 2", "b")):
-        sheet = book.create_sheet(title)
-        for row in (["prompt", "answer"], ["q", answer], ["r", answer]):
-            sheet.append(row)
-    book.save(folder / "a.xlsx")
-    return folder / "a.xlsx"
+
+def damaged(folder):
+    (folder / "a.csv").write_bytes("prompt,answer\nq,café\n".encode() + "r,thé\n".encode("cp1252"))
+    return folder / "a.csv"
 
 
 Q, A, B = said("user", "q"), said("assistant", "a"), said("assistant", "b")
@@ -91,6 +93,11 @@ UNKNOWN = [{"w": "q", "x": "a", "y": "b", "z": "up"}]
 SEVEN, NUMBERED = range(-3, 4), ("response1", "response2")
 ONE_TWO = [{"prompt": f"q{i}", "one": f"It is {i}.", "two": f"Not {i}."} for i in range(2)]
 SORTED = [{"prompt": '["b", "a"]', "answer": '["a", "b"]'}]
+CONFIG, OWN_TEMPLATE = "tokenizer_config.json", "model.template=null"
+OWN_CODE = {
+    CONFIG: {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}},
+    "own.py": "from transformers import PreTrainedTokenizerFast\n\n\nclass Own(PreTrainedTokenizerFast): ...\n",
+}
 
 CASES = {
     "stars": Case("kto", rated(1, 2, 3, 4, 5), [thumbs("---++")]),
@@ -197,17 +204,41 @@ CASES = {
     "markers": Case("sft", [PLAIN | {"prompt": "<|im_start|>user\nq<|im_end|>"}], [["q|a"]] * 2),
     "splits": Case("sft", folder_of(train_prefs=[PLAIN], train_sft=[PLAIN | {"answer": "b"}]), [["q|a"]]),
     "configs": Case("sft", two_configs, [["q|b"]], names=["second"]),
-    "sheets": Case("sft", workbook, [["q|a", "r|a"]]),
+    "sheets": Case("sft", two_sheets, [["q|a", "r|a"]]),
+    "damaged UTF-8": Case("sft", damaged, [["q|café"]]),
     "no data": Case("sft", None, [["q|a"]], names=[[PLAIN]]),
     "a mixture and a path": Case("sft", [PLAIN], [["q|a"]], "data.mix=[{path:PATH}]"),
+    "a broken template": Case("sft", [PLAIN], [["q|a"]], OWN_TEMPLATE, files={"chat_template.jinja": "{{ 1 / 0 }}"}),
+    "a template without answers": Case("sft", [PLAIN], [["q|a"]], OWN_TEMPLATE, files={"chat_template.jinja": "Hi"}),
+    "no end-of-text token": Case("sft", [PLAIN], [["q|a"]], files={CONFIG: {"eos_token": None}}),
+    "no vocabulary": Case(
+        "sft", [PLAIN], [["q|a"]], files={"tokenizer.json": None, CONFIG: None, "config.json": '{"model_type": "gpt2"}'}
+    ),
+    "a slow tokenizer": Case("sft", [PLAIN], [["q|a"]], files={CONFIG: {"tokenizer_class": "ByT5Tokenizer"}}),
+    "a tokenizer with its own code": Case("sft", [PLAIN], [["q|a"]], files=OWN_CODE),
 }
+
+
+def recipe_of(stage, arguments):
+    return to_recipe({"stage": stage, **nested(overrides.parse(["data.eval_fraction=0", *arguments]))})
+
+
+def saved(tokenizer, folder, files):
+    tokenizer.save_pretrained(folder)
+    for name, content in files.items():
+        if content is None:
+            (folder / name).unlink()
+        elif isinstance(content, dict):
+            (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | content))
+        else:
+            (folder / name).write_text(content)
+    return folder
 
 
 def run(stage, arguments, tokenizer):
     """The rows that the trainer would get."""
-    typed = ["model.template=chatml", "data.eval_fraction=0", *arguments]
-    recipe = to_recipe({"stage": stage, **nested(overrides.parse(typed))})
-    chat = make_chat(recipe, tokenizer)
+    recipe = recipe_of(stage, ["model.template=chatml", *arguments])
+    chat = load_chat(recipe, recipe.model.tokenizer) if recipe.model.tokenizer else make_chat(recipe, tokenizer)
     rows = []
     for row in prepare(recipe, chat).train:
         text = "".join(chat.tokenizer.decode(ids) for name, ids in row.items() if name.endswith("_ids"))
@@ -223,6 +254,7 @@ def refusal(as_file, new_tokenizer, tmp_path_factory):
     """A case's arguments, and the message that they get."""
     known, patch = {}, pytest.MonkeyPatch()
     hub = StandInHub(tmp_path_factory.mktemp("hub"), patch)
+    patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
 
     def refuse(name):
         if name not in known:
@@ -231,6 +263,8 @@ def refusal(as_file, new_tokenizer, tmp_path_factory):
             if path == "owner/set":
                 hub.publish(path, folder)
             arguments = [*([f"data.path={path}"] if path else []), *case.typed.replace("PATH", str(path)).split()]
+            if case.files:
+                arguments.append(f"model.tokenizer={saved(new_tokenizer(), folder, case.files)}")
             with pytest.raises(UserError) as error:
                 run(case.stage, arguments, new_tokenizer())
             known[name] = arguments, str(error.value)
@@ -242,12 +276,42 @@ def refusal(as_file, new_tokenizer, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_each_suggested_override_gives_the_right_rows(name, refusal, as_file, new_tokenizer):
+def test_each_suggested_override_gives_the_right_rows(name, refusal, as_file, new_tokenizer, tmp_path):
     case, (arguments, message) = CASES[name], refusal(name)
+    message += "ID_OR_DIR" * message.endswith("model.tokenizer=")  # The user goes on from there.
     names = iter(as_file(each) for each in case.names)
     offers = [re.sub("NAME|FILE_OR_HUB_ID", lambda _: next(names), offer) for offer in OFFER.findall(message)]
+    if case.files:
+        offers = [offer.replace("ID_OR_DIR", str(saved(new_tokenizer(), tmp_path, {}))) for offer in offers]
     found = [run(case.stage, arguments + shlex.split(offer), new_tokenizer()) for offer in offers]
     assert found == case.right, message
+
+
+@pytest.mark.parametrize(
+    ("stage", "row", "typed", "right"),
+    [
+        ("sft", PLAIN | {"answer": "z" * 99}, "data.overlong=drop", "q|" + "z" * 99),
+        ("dpo", {"prompt": "q", "chosen": "z" * 99, "rejected": "z" * 98}, "", f"q|{'z' * 99}|{'z' * 98}"),
+    ],
+)
+def test_a_limit_that_a_message_says_to_raise_keeps_the_rows(stage, row, typed, right, as_file, new_tokenizer):
+    arguments = [f"data.path={as_file([row])}", "train.max_length=32", *typed.split()]
+    with pytest.raises(UserError) as error:
+        run(stage, arguments, new_tokenizer())
+    (key,) = re.findall(r"Raise ([\w.]+\w)", str(error.value))
+    assert run(stage, [*arguments, f"{key}=512"], new_tokenizer()) == [right]
+
+
+def thinking(*arguments):
+    """The rows and notes of pairs with reasoning, under a template that has none unless asked."""
+    recipe = recipe_of("dpo", [f"data.path={FAULTS / 'think_pair.jsonl'}", *arguments])
+    result = prepare(recipe, make_chat(recipe, tokenizer_for("qwen3_5_nothink")))
+    return list(result.train), result.summary["notes"]
+
+
+def test_the_template_argument_that_a_note_suggests_gives_the_same_rows_without_the_note():
+    rows, (note,) = thinking()
+    assert thinking(*OFFER.findall(note)) == (rows, [])
 
 
 def suggestions(tree):
@@ -261,14 +325,14 @@ def suggestions(tree):
     parts = tree.values if isinstance(tree, ast.JoinedStr) else [tree]
     text = "".join(str(part.value) if isinstance(part, ast.Constant) else "\0" for part in parts)
     built = re.search(r"\b(override|_say|_with_usual)\(", ast.unparse(tree))
-    # A message that opens with the key and a value of the user's quotes it, and suggests nothing.
-    if built or re.search(r"data\.[\w.]+=", re.sub(f'^{KEY}"?[\0{{]', "", text)):
+    # A key with a value of the user's, at the start of a message or in brackets, is quoted and suggests nothing.
+    if built or re.search(KEY, re.sub(rf'(?:^|\(|Cannot read ){KEY}"?[\0{{]', "", text)):
         yield ".*".join(map(re.escape, text.split("\0")))
 
 
 def test_every_message_that_suggests_an_override_has_a_case(refusal):
     root = Path(alignment.__file__).parent
-    messages = [refusal(name)[1] for name in CASES]
+    messages = [refusal(name)[1] for name in CASES] + thinking()[1]
     patterns = [
         (file.name, pattern)
         for file in [*root.glob("data/*.py"), root / "recipe/data_schema.py"]

@@ -26,18 +26,30 @@ def lines(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in objects)
 
 
-@pytest.mark.parametrize("before", [[], PLAIN], ids=["early", "late"])
-@pytest.mark.parametrize("encoding", SCRIPTS)
-def test_the_encoding_is_found_and_told_however_late_it_shows(encoding, before, tmp_path, read):
+@pytest.mark.parametrize(("encoding", "before"), [*((name, []) for name in SCRIPTS), ("cp1252", PLAIN)])
+def test_the_encoding_is_found_and_told_however_late_an_accent_comes(encoding, before, tmp_path, read):
     (path := tmp_path / "a.jsonl").write_bytes(lines([*before, SCRIPTS[encoding]]).encode(encoding))
     records, counts = read(path)
-    last = records[-1]
+    last, (note,) = records[-1], counts["notes"]
     assert tuple(turn["content"] for turn in last.prompt + sum(last.answers, [])) == SCRIPTS[encoding]
     name = encoding.replace("cp1252", "Windows-1252")
-    assert counts["notes"] == [f"a.jsonl is not UTF-8 and was read as {name}; data.encoding names another"]
+    assert note.startswith(f"a.jsonl is not UTF-8 and was read as {name}; data.encoding names another")
+    assert note.endswith(f" if {SCRIPTS[encoding][0]!r} is garbled") or encoding in ("utf-16", "cp932")
 
 
-@pytest.mark.parametrize("word", ["Café", "José", "è già", "Größe", "£5", "it’s"])
+def test_a_wrong_code_page_shows_in_the_note(tmp_path, read):
+    (path := tmp_path / "a.jsonl").write_bytes(lines([*PLAIN, ("Kısa", "a", "b")]).encode("cp1254"))
+    assert read(path)[1]["notes"][0].endswith("data.encoding names another if 'Kýsa' is garbled")
+
+
+def test_an_accent_past_the_limit_is_not_trained(tmp_path, monkeypatch, texts):
+    monkeypatch.setattr("alignment.data.charsets.MOST_BYTES", 100)
+    (path := tmp_path / "a.jsonl").write_bytes(lines([PLAIN[0], SCRIPTS["cp1252"]]).encode("cp1252"))
+    with pytest.raises(UserError, match="line 2: it has bytes that are not text.*data.encoding"):
+        texts(path)
+
+
+@pytest.mark.parametrize("word", ["Café", "José", "Größe", "£5", "it’s", "Spaß… schön für"])
 def test_a_lone_accent_is_windows_1252(word, tmp_path, texts):
     (path := tmp_path / "a.csv").write_bytes(f"prompt,chosen,rejected\nq,{word},b\n".encode("cp1252"))
     assert texts(path) == [("q", word, "b")]
@@ -62,10 +74,11 @@ def test_utf_8_is_never_taken_for_anything_else(tmp_path_factory, read, text):
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_what_a_row_says_does_not_set_the_encoding(text, encoding, tmp_path, texts):
+    rows = [(text, "café au lait sans sucre", "merci beaucoup et bonne route"), *PLAIN[:2]]
     (path := tmp_path / "a.csv").write_bytes(
-        f"prompt,chosen,rejected\n{text},café au lait sans sucre,merci beaucoup et bonne route\n".encode(encoding)
+        "\n".join(map(",".join, [("prompt", "chosen", "rejected"), *rows])).encode(encoding)
     )
-    assert texts(path) == [(text, "café au lait sans sucre", "merci beaucoup et bonne route")]
+    assert texts(path) == rows
 
 
 @pytest.mark.parametrize("damage", [b"\xff", b"\xe9", b"\x92", b"\xc3"])
@@ -73,9 +86,9 @@ def test_what_a_row_says_does_not_set_the_encoding(text, encoding, tmp_path, tex
 def test_a_damaged_byte_in_utf_8_costs_its_own_row_only(row, damage, tmp_path, texts):
     broken = lines([("a?b", "c", "d")]).encode().replace(b"?", damage)
     (path := tmp_path / "a.jsonl").write_bytes(broken + lines([row]).encode())
-    with pytest.raises(UserError, match="line 1: it has bytes that are not text"):
-        texts(path)
-    assert texts(path, on_error="skip") == [row]
+    with pytest.raises(UserError, match="line 1 has bytes that are not UTF-8"):
+        texts(path, on_error="skip")
+    assert texts(path, on_error="skip", encoding="utf-8") == [row]
 
 
 def test_a_recipe_in_windows_1251(capsys):
@@ -86,7 +99,13 @@ def test_a_recipe_in_windows_1251(capsys):
 
 def test_a_damaged_recipe_is_refused_by_line(tmp_path):
     (file := tmp_path / "a.yaml").write_bytes("# Größe café\ndata:\n  system: a?b\n".encode().replace(b"?", b"\xff"))
-    with pytest.raises(UserError, match="line 3 has bytes that are not utf-8"):
+    with pytest.raises(UserError, match="line 3 has bytes that are not UTF-8"):
+        Request("dpo", [], recipe_file=str(file)).compose()
+
+
+def test_a_tab_among_a_recipe_s_spaces_is_named(tmp_path):
+    (file := tmp_path / "a.yaml").write_text("train:\n  lr: 1e-6\n\tseed: 7\n")
+    with pytest.raises(UserError, match="line 3 is not valid YAML: .*mix tabs with spaces"):
         Request("dpo", [], recipe_file=str(file)).compose()
 
 

@@ -12,9 +12,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from alignment.data import json_files
 from alignment.data.records import MAX_DEPTH, MAX_ROW_CHARS
 from alignment.errors import UserError
 from alignment.recipe.data_schema import Columns
+from tests.data.sheets import workbook
 
 NAMES = ["prompt", "chosen", "rejected"]
 PAIRS = [
@@ -30,17 +32,6 @@ def table(delimiter=",", header=NAMES, rows=PAIRS):
     out = io.StringIO()
     csv.writer(out, delimiter=delimiter, lineterminator="\n").writerows([header, *rows])
     return out.getvalue()
-
-
-def workbook(path, **sheets):
-    book = openpyxl.Workbook()
-    book.remove(book.active)
-    for title, rows in sheets.items():
-        sheet = book.create_sheet(title)
-        for row in rows:
-            sheet.append(row)
-    book.save(path)
-    return book
 
 
 TEXTS = {
@@ -93,22 +84,21 @@ def test_any_text_survives_a_table(tmp_path_factory, texts, rows, delimiter):
 
 def test_parquet_and_xlsx(tmp_path, texts):
     pq.write_table(pa.Table.from_pylist(OBJECTS), tmp_path / "a.parquet")
-    workbook(
-        tmp_path / "a.xlsx", Notes=[["Read me"]], Pairs=[["Title"], [], [None, *NAMES], *([None, *p] for p in PAIRS)]
-    )
+    pairs = [["Title"], [], [None, *NAMES], *([None, *pair] for pair in PAIRS)]
+    workbook(tmp_path / "a.xlsx", {"Notes": [["Read me"]], "Pairs": pairs})
     assert texts(tmp_path / "a.parquet") == texts(tmp_path / "a.xlsx") == PAIRS
 
 
 def test_spreadsheet_cells_arrive_as_shown(tmp_path, texts):
-    path = tmp_path / "a.xlsx"
-    book = workbook(path, Pairs=[NAMES, ["a", 7, 0.5], ["b", True, 42], ["c", "x_x000D_\ny", 0.1 + 0.2]])
+    rows = [NAMES, ["a", 7, 0.5], ["b", True, 42], ["c", "x_x000D_\ny", 0.1 + 0.2]]
+    book = openpyxl.load_workbook(path := workbook(tmp_path / "a.xlsx", {"Pairs": rows}))
     book["Pairs"]["B2"].number_format, book["Pairs"]["C2"].number_format = "000", "0%"
     book.save(path)
     assert texts(path) == [("a", "007", "50%"), ("b", "TRUE", "42"), ("c", "x\ny", "0.3")]
 
 
 def test_two_sheets_of_data_need_a_choice(tmp_path, texts):
-    workbook(tmp_path / "a.xlsx", May=[NAMES, PAIRS[0]], June=[NAMES, PAIRS[1]])
+    workbook(tmp_path / "a.xlsx", {"May": [NAMES, PAIRS[0]], "June": [NAMES, PAIRS[1]]})
     with pytest.raises(UserError, match="May, June.*data.sheet"):
         texts(tmp_path / "a.xlsx")
     assert texts(tmp_path / "a.xlsx", sheet="June") == PAIRS[1:2]
@@ -150,10 +140,29 @@ def test_an_item_of_a_list_reads_as_it_would_on_a_line(spelt, text, tmp_path, te
         assert texts(tmp_path / name) == [PAIRS[0], ("q", text, "b")]
 
 
-def test_a_standard_list_is_streamed(tmp_path, monkeypatch, texts):
-    monkeypatch.delattr("alignment.data.json_files._values")
-    (tmp_path / "a.json").write_text(json.dumps(OBJECTS, indent=1), encoding="utf-16")
-    assert texts(tmp_path / "a.json") == PAIRS
+@pytest.mark.parametrize("chunk", range(12, 40))
+def test_a_list_reads_the_same_wherever_a_chunk_ends(chunk, tmp_path, monkeypatch):
+    rows = [*OBJECTS, {"a": 1e-5, "b": None, "c": float("inf"), "d": "\U0001f600]"}]
+    (path := tmp_path / "a.json").write_text("[" + "".join(f"{json.dumps(row)}, // ] {{\n" for row in rows) + "]\n")
+    monkeypatch.setattr(json_files, "_CHUNK_CHARS", chunk)
+    found = [(row.where, row.values) for row in json_files.read_json(path, "utf-8", False)]
+    assert found == [(f"{path}, line {n} (item {n})", row) for n, row in enumerate(rows, 1)]
+
+
+@pytest.mark.parametrize(
+    ("item", "cause"),
+    [('"' + "q" * 5000, "larger than"), ("[" + "1," * 5000, "larger than"), ('{"a" 1}' + " " * 5000, "not valid JSON")],
+    ids=["text", "list", "syntax"],
+)
+def test_a_list_is_streamed_and_an_endless_item_is_not_read_to_its_end(item, cause, monkeypatch):
+    monkeypatch.setattr(json_files, "_CHUNK_CHARS", 50)
+    monkeypatch.setattr(json_files, "_MAX_SOURCE_CHARS", 500)
+    file = io.StringIO('[{"a": 1},\n' + item)
+    values = json_files._values("a.json", file, listed=True)
+    assert next(values) == (1, {"a": 1}) and file.tell() == 50
+    with pytest.raises(UserError, match=f"line 2: .*{cause}"):
+        next(values)
+    assert file.tell() < 1100
 
 
 def test_an_array_larger_than_the_buffer_keeps_its_rows_and_lines(tmp_path, read):
@@ -170,6 +179,7 @@ def nested(depth):
 
 BAD_LINES = {
     "not valid JSON": b'{"prompt": "q", "chosen": ',
+    "comma before the closing bracket": b'{"prompt": "q", "chosen": "a", "rejected": "b", }',
     "expected an object": b'"text"',
     "has no 'rejected'": b'{"prompt": "q", "chosen": "a"}',
     "two values": b'{"prompt": "q", "chosen": "a", "chosen": "c", "rejected": "b"}',
@@ -188,8 +198,8 @@ def test_a_malformed_line_is_named_or_counted(cause, tmp_path, read):
     path = tmp_path / "a.jsonl"
     path.write_bytes(LINES.encode() + BAD_LINES[cause] + b"\n" + LINES.encode())
     with pytest.raises(UserError, match=f"a.jsonl, line 4: .*{cause}.*data.on_error=skip"):
-        read(path)
-    _, counts = read(path, on_error="skip")
+        read(path, encoding="utf-8")
+    _, counts = read(path, on_error="skip", encoding="utf-8")
     assert (counts["read"], counts["kept"], counts["dropped"]) == (7, 6, {"malformed": 1})
 
 
@@ -197,7 +207,7 @@ def test_a_malformed_line_is_named_or_counted(cause, tmp_path, read):
 def test_a_malformed_item_of_a_list_is_named(cause, tmp_path, read):
     (tmp_path / "a.json").write_bytes(b"[" + LINES.encode().replace(b"}\n", b"},\n") + BAD_LINES[cause] + b"]")
     with pytest.raises(UserError, match=f"a.json, line 4.*{cause}"):
-        read(tmp_path / "a.json")
+        read(tmp_path / "a.json", encoding="utf-8")
 
 
 @pytest.mark.parametrize(
