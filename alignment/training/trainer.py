@@ -281,7 +281,8 @@ def _admit_no_gradient(model: nn.Module, inputs: Any, output: Any) -> None:
     """For a pass of zero weight. Against its made-up reference a loss can overflow, and 0 times that is not 0."""
     for value in output.values():
         if isinstance(value, Tensor) and value.requires_grad:
-            value.register_hook(torch.zeros_like)
+            # DDP, where it looks for unused weights, sends None to an output that the loss does not use.
+            value.register_hook(lambda gradient: gradient if gradient is None else torch.zeros_like(gradient))
 
 
 def _extreme(metric: str) -> Any:

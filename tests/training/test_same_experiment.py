@@ -78,6 +78,7 @@ def compare_launched(lab, hardware, cases):
 )
 def test_a_sample_of_strategies(lab, sharding, devices):
     cases = [("sft", "method=full"), ("reward", "method=lora"), ("dpo", "method=qlora"), ("kto", "method=full")]
+    cases += [("dpo", "hw.share_prefixes=false")] * (sharding == "ddp")  # There DDP looks for unused weights.
     compare_launched(lab, (f"hw.devices={devices}", f"hw.sharding={sharding}", "hw.micro_batch=2"), cases)
 
 
