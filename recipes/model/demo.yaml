@@ -18,8 +18,11 @@ stages:
     full: {train: {lr: 1.0e-5}}
     adapter: {train: {lr: 2.0e-4}}
   orpo:
-    full: {train: {lr: 5.0e-5}}
-    adapter: {train: {lr: 5.0e-4}}
+    loss: {beta: 1.0}  # This model can answer already, so the preferences get more weight beside the SFT term.
+    full: {train: {lr: 3.0e-5}}
+    adapter: {train: {lr: 3.0e-4}}
   simpo:
-    full: {train: {lr: "${loss.by_type: {simpo: 1.0e-5, cpo: 5.0e-5}}"}}
-    adapter: {train: {lr: "${loss.by_type: {simpo: 1.0e-4, cpo: 5.0e-4}}"}}
+    # CPO's usual 0.1 is too weak to reorder answers of a sentence or two.
+    loss: {beta: "${loss.by_type: {simpo: 2.0, cpo: 0.5}}"}
+    full: {train: {lr: "${loss.by_type: {simpo: 1.0e-5, cpo: 3.0e-5}}"}}
+    adapter: {train: {lr: "${loss.by_type: {simpo: 1.0e-4, cpo: 3.0e-4}}"}}

@@ -239,7 +239,7 @@ def test_the_report_and_compare_know_them(lab):
 def test_a_pipeline_leads_from_sft_to_cpo(lab):
     assert cli.main(["pipeline", "stages=[sft,simpo]", "simpo.loss.type=cpo", *lab.overrides(name="both")]) == 0
     recipe = Run(lab.folder / "both/simpo").recipe()
-    assert (recipe.model.path, recipe.loss.beta) == (str(lab.folder / "both/sft"), 0.1)
+    assert (recipe.model.path, recipe.loss.nll_weight) == (str(lab.folder / "both/sft"), 1.0)
 
 
 @pytest.mark.slow
