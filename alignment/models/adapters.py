@@ -2,6 +2,9 @@
 
 Two LoRA updates add up to one whose rank is the sum of theirs. So a chain of any length is stored exactly as a single
 PEFT adapter on the original base, which any PEFT loader applies whole.
+
+That holds for DoRA too. It makes the matrix G(W + U), where U is a LoRA update and the diagonal G holds each row's
+gain: its magnitude over its norm. A later update V gives G(W + U + V/G), and a later DoRA only changes the gains again.
 """
 
 import json
@@ -21,13 +24,15 @@ from transformers.pytorch_utils import Conv1D
 
 from alignment.errors import UserError
 from alignment.hub import fetch
+from alignment.models.row_norms import TINY, row_norms
 from alignment.models.sharded import editing, full_shape
 
 WEIGHTS_FILE = "adapter_model.safetensors"
+MAGNITUDES = ".lora_magnitude_vector"
 _PREFIX = "base_model.model."
 _ROWS = ".token_adapter.trainable_tokens_delta"
 _HEADS = ("score", "lm_head")
-_UNSUPPORTED = ("use_dora", "lora_bias", "target_parameters", "layer_replication", "alora_invocation_tokens")
+_UNSUPPORTED = ("lora_bias", "target_parameters", "layer_replication", "alora_invocation_tokens")
 
 
 @dataclass
@@ -37,6 +42,8 @@ class Adapter:
     factors: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # A [r, in], and B [out, r] with its scale.
     rows: dict[str, dict[int, Tensor]] = field(default_factory=dict)  # Embedding and head rows, by token id.
     weights: dict[str, Tensor] = field(default_factory=dict)  # Whole parameters by name, such as a reward head.
+    magnitudes: dict[str, Tensor] = field(default_factory=dict)  # DoRA's, [out]: for every factor, or for none.
+    gains: dict[str, Tensor] = field(default_factory=dict)  # What `measure` makes of them on one base.
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor], config: dict[str, Any]) -> "Adapter":
@@ -53,8 +60,13 @@ class Adapter:
                 if isinstance(ids, dict):
                     ids = next(value for key, value in ids.items() if module.endswith(key))
                 adapter.rows[module] = dict(zip(ids, tensor, strict=True))
+            elif name.endswith((MAGNITUDES, f"{MAGNITUDES}.weight")):
+                adapter.magnitudes[name.rpartition(MAGNITUDES)[0]] = tensor.float().flatten()
             elif not name.endswith(".lora_B.weight"):
                 adapter.weights[name] = tensor
+        for module, (_, up) in adapter.factors.items():
+            if len(adapter.magnitudes.get(module, ())) != len(up) * bool(config.get("use_dora")):
+                raise ValueError(f"the magnitudes of {module} do not go with use_dora={config.get('use_dora')}")
         return adapter
 
     @classmethod
@@ -75,7 +87,7 @@ class Adapter:
         changes_base = config.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal")
         if config.get("peft_type") != "LORA" or unusual or changes_base or "lm_head" in adapter.factors:
             raise UserError(
-                f"The adapter in '{source}' is not plain LoRA on the inner linear layers, so it cannot stay under a "
+                f"The adapter in '{source}' is not LoRA or DoRA on the inner linear layers, so it cannot stay under a "
                 "new one. Merge it with peft's merge_and_unload, and start from the result."
             )
         return adapter
@@ -109,6 +121,13 @@ class Adapter:
                 )
         return kept
 
+    def measure(self, model: nn.Module, from_main: bool = False) -> None:
+        """Finds the gains on this base, which DoRA needs to stay frozen. Plain LoRA becomes the DoRA that equals it."""
+        for name, factors in self.factors.items():
+            norms = row_norms(model.get_submodule(name), factors, from_main)
+            gains = self.magnitudes.setdefault(name, norms) / norms
+            self.gains[name] = gains.where(gains.abs() > TINY, TINY)
+
     def attach(self, model: nn.Module, merge: bool, dtype: torch.dtype = torch.float32) -> None:
         """Make `model` this adapter's policy: by adding into its weights, or by a frozen term beside them.
 
@@ -117,14 +136,21 @@ class Adapter:
         for name, (down, up) in self.factors.items():
             layer = model.get_submodule(name)
             if merge:
-                update = (up @ down).T if isinstance(layer, Conv1D) else up @ down
                 with editing(layer.weight):
-                    layer.weight.add_(update.to(layer.weight.device))
+                    weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+                    merged = (up @ down).to(weight.device).add_(weight)
+                    if name in self.magnitudes:
+                        merged *= (self.magnitudes[name].to(merged) / merged.norm(dim=1).clamp(min=TINY))[:, None]
+                    weight.copy_(merged)
             else:
                 # Buffers, not parameters: no optimizer, sharding or saved file ever sees them.
                 device = torch.device("cpu") if layer.weight.is_meta else layer.weight.device
                 layer.register_buffer("earlier_down", down.to(device, dtype), persistent=False)
                 layer.register_buffer("earlier_up", up.to(device, dtype), persistent=False)
+                if name in self.magnitudes:
+                    layer.earlier_norms = self.magnitudes[name].abs().clamp(min=TINY)
+                    if (excess := self.gains[name] - 1).any():  # Half precision would round a gain near 1 to 1.
+                        layer.register_buffer("earlier_excess", excess.to(device, dtype), persistent=False)
                 layer.register_forward_hook(_add_earlier)
         self._untie(model)
         for name, value in self.weights.items():
@@ -144,12 +170,22 @@ class Adapter:
             head.weight = nn.Parameter(head.weight.detach().clone())
             model.config.tie_word_embeddings = False
 
-    def then(self, later: "Adapter") -> "Adapter":
-        """One adapter that does what this one and `later` do together."""
-        factors = {**self.factors, **later.factors}
-        for name in self.factors.keys() & later.factors.keys():
-            (down, up), (later_down, later_up) = self.factors[name], later.factors[name]
-            factors[name] = (torch.cat([down, later_down]), torch.cat([up, later_up], dim=1))
+    def then(self, later: "Adapter", model: Any = None) -> "Adapter":
+        """One adapter that does what this one and `later` do together.
+
+        If either is DoRA, this one must have been measured. Plain LoRA after DoRA also needs `model`, which holds
+        `later` on whole base weights.
+        """
+        factors, magnitudes = {**self.factors, **later.factors}, dict(self.magnitudes)
+        for name, (later_down, later_up) in later.factors.items():
+            gains = self.gains[name] if name in self.magnitudes else torch.ones(len(later_up))
+            if name in self.factors:
+                down, up = self.factors[name]
+                factors[name] = (torch.cat([down, later_down]), torch.cat([up, later_up / gains[:, None]], dim=1))
+            if later.magnitudes:
+                magnitudes[name] = gains.sign() * later.magnitudes[name]
+            elif self.magnitudes:
+                magnitudes[name] = gains * row_norms(model.get_submodule(name).base_layer, factors[name])
         rows = {name: self.rows.get(name, {}) | later.rows.get(name, {}) for name in {**self.rows, **later.rows}}
         weights = {**self.weights, **later.weights}
         # PEFT cannot hold both a whole matrix and some of its rows.
@@ -157,13 +193,17 @@ class Adapter:
             weights[f"{name}.weight"] = matrix = weights[f"{name}.weight"].clone()
             for token, row in rows.pop(name).items():
                 matrix[token] = row
-        return Adapter(factors, rows, weights)
+        return Adapter(factors, rows, weights, magnitudes)
 
     def tensors(self) -> dict[str, Tensor]:
         """As a PEFT file holds them. Ranks are padded with zeros to one value, which every server accepts."""
         rank = max(len(down) for down, _ in self.factors.values())
         tensors = dict(self.weights)
         for name, (down, up) in self.factors.items():
+            if self.magnitudes:
+                tensors[name + MAGNITUDES] = magnitudes = self.magnitudes[name]
+                # PEFT would divide by the norm of a row of zeros. With no magnitude, any other row comes to the same.
+                up = up.masked_fill(magnitudes.abs()[:, None] <= TINY, 1)
             tensors[f"{name}.lora_A.weight"] = F.pad(down, (0, 0, 0, rank - len(down)))
             tensors[f"{name}.lora_B.weight"] = F.pad(up, (0, rank - len(down)))
         for name, rows in self.rows.items():
@@ -179,6 +219,7 @@ class Adapter:
             inference_mode=True,
             r=rank,
             lora_alpha=rank,
+            use_dora=bool(self.magnitudes),
             target_modules=_shortest_targets(list(self.factors), model),
             fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
             modules_to_save=sorted({name.rpartition(".")[0] for name in self.weights}) or None,
@@ -225,8 +266,20 @@ def _parameter_shape(model: nn.Module, name: str) -> list[int] | None:
 
 
 def _add_earlier(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    reduced = F.linear(inputs[0].to(layer.earlier_down.dtype), layer.earlier_down)
-    return output + F.linear(reduced, layer.earlier_up).to(output.dtype)
+    return with_earlier(layer, inputs[0], output, layer.bias)
+
+
+def with_earlier(layer: Any, inputs: Tensor, output: Tensor, bias: Tensor | None = None) -> Tensor:
+    """What the frozen adapter on this layer, if it has one, makes of the base's output. `bias` is part of that."""
+    if hasattr(layer, "earlier_down"):
+        reduced = F.linear(inputs.to(layer.earlier_down.dtype), layer.earlier_down)
+        output = output + F.linear(reduced, layer.earlier_up).to(output.dtype)
+    return rescaled(output, output, bias, layer.earlier_excess) if hasattr(layer, "earlier_excess") else output
+
+
+def rescaled(output: Tensor, product: Tensor, bias: Tensor | None, excess: Tensor) -> Tensor:
+    """Adds what gains of 1 + `excess` add to a layer's `product`. They leave its bias alone."""
+    return torch.addcmul(output, product if bias is None else product - bias.to(product.dtype), excess.to(output.dtype))
 
 
 def _plain_name(name: str) -> str:

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraConfig, LoraLayer
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from alignment.models import attention_kernels
+from alignment.models.dora import DoraLinear
 
 _PLAIN_NORMS = ("LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm")
 
@@ -27,6 +29,13 @@ def fuse_layers(model: nn.Module) -> Callable[[], None]:
             layer.forward = forward
 
     return undo
+
+
+def with_own_dora(config: LoraConfig) -> LoraConfig:
+    """Has PEFT build our DoRA layer in place of its own. That one serves every path, so `fuse_layers` leaves it."""
+    if config.use_dora:
+        config._register_custom_module({nn.Linear: DoraLinear, Conv1D: DoraLinear})
+    return config
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:

@@ -21,6 +21,7 @@ from alignment.data.tokenizer import Chat
 from alignment.errors import UserError
 from alignment.models.adapters import Adapter, lora_targets
 from alignment.models.dropout import disable_dropout
+from alignment.models.fused import with_own_dora
 from alignment.models.layers import device_map
 from alignment.models.sharded import editing, full_shape, is_packed
 from alignment.models.shared_prefix import obstacle
@@ -28,6 +29,7 @@ from alignment.models.speed import try_hub_kernels
 from alignment.models.subset import freeze_the_rest, hold_in_two_dtypes
 from alignment.models.weight_check import check_report, dry_run
 from alignment.models.weight_files import locate_weights
+from alignment.planning.earlier_run import LORA_AFTER_DORA
 from alignment.planning.methods import layers_per_card
 from alignment.planning.plan import Plan
 from alignment.recipe.origin import Origin
@@ -123,6 +125,11 @@ def load_start(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, training:
 
     added = _grow_vocabulary(model, len(chat.tokenizer))
     earlier = Adapter.read(origin.adapter, origin.adapter_revision).for_model(model) if origin.adapter else Adapter()
+    trains_dora = training and recipe.lora.use_dora
+    if recipe.uses_adapter and (earlier.magnitudes or trains_dora):
+        if training and not trains_dora and plan.sharding in ("zero3", "fsdp"):
+            raise UserError(f"hw.sharding={plan.sharding} cannot run: {LORA_AFTER_DORA}.")
+        earlier.measure(model, from_main=training and plan.sharding == "fsdp")
     earlier.attach(model, merge=not recipe.uses_adapter, dtype=DTYPES[plan.precision])
     known = {token for rows in earlier.rows.values() for token in rows}
     _set_special_tokens(model, chat)
@@ -166,7 +173,7 @@ def lora_config(recipe: Recipe, start: Start) -> LoraConfig | None:
     # PEFT extends the embedding's trainable rows to a tied head by itself.
     tables = [embedding] if head is None or model.config.tie_word_embeddings else [embedding, head]
     rows = {name: start.new_ids for name, layer in model.named_modules() if any(layer is table for table in tables)}
-    return LoraConfig(
+    config = LoraConfig(
         task_type="SEQ_CLS" if recipe.stage_spec.is_scorer else "CAUSAL_LM",
         r=recipe.lora.r,
         lora_alpha=recipe.lora.alpha,
@@ -177,6 +184,7 @@ def lora_config(recipe: Recipe, start: Start) -> LoraConfig | None:
         fan_in_fan_out=model.config.model_type == "gpt2" and not recipe.method_spec.bits,
         trainable_token_indices=rows if start.new_ids else None,
     )
+    return with_own_dora(config)
 
 
 def _auto_class(recipe: Recipe, config: Any) -> tuple[Any, Any]:

@@ -16,6 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from alignment.errors import RunFailed
 from alignment.models.adapters import Adapter
+from alignment.models.dora import with_magnitudes
 from alignment.models.portable import portable_config
 from alignment.models.sharded import full_shape, trainable
 from alignment.recipe.origin import CHAIN_FILE, Origin
@@ -32,7 +33,7 @@ def write_model(
     folder.mkdir(parents=True, exist_ok=True)
     if isinstance(model, PeftModel):
         config, inner = model.peft_config["default"], model.get_base_model()
-        adapter = earlier.then(Adapter.from_tensors(weights, config.to_dict()))
+        adapter = earlier.then(Adapter.from_tensors(with_magnitudes(model, weights), config.to_dict()), inner)
         adapter.write(folder, inner, config.task_type, origin.base, origin.revision)
         _write_generation_config(folder, inner)  # PEFT keeps no stop tokens of its own.
         expected = adapter.tensors()

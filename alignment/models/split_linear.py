@@ -14,6 +14,8 @@ import torch.nn.functional as F
 from bitsandbytes.functional import QuantState
 from torch import Tensor, nn
 
+from alignment.models.sharded import whole
+
 _ALIGNMENT = 16  # Bytes in the widest load of a CUDA kernel.
 
 
@@ -30,9 +32,9 @@ class PackedMatrix(nn.Module):
         self.state = _with_scales(state, None)
         self.offloaded = False  # Whether the shard waits in host RAM.
 
-    def unpack(self) -> tuple[Tensor, QuantState]:
+    def unpack(self, packed: Tensor | None = None) -> tuple[Tensor, QuantState]:
         """Views of the gathered parameter. The split fails if something has cast it, or has not gathered it."""
-        raw = self.packed.detach().view(-1).view(torch.uint8).split(self.widths)
+        raw = (self.packed if packed is None else packed).detach().view(-1).view(torch.uint8).split(self.widths)
         codes, *scales = (
             part[:size].view(dtype).view(shape) for part, (size, dtype, shape) in zip(raw, self.layout, strict=True)
         )
@@ -77,6 +79,11 @@ class SplitLinear(nn.Linear):
     @property
     def weight(self) -> nn.Parameter:  # type: ignore[override]
         return self.matrix.packed
+
+    def dequantized(self) -> Tensor:
+        """FSDP gathers the matrix only inside its own call. ZeRO-3 must have gathered it already."""
+        packed = self.weight if hasattr(self.weight, "ds_id") else whole(self.weight)
+        return bnb.functional.dequantize_4bit(*self.matrix.unpack(packed))
 
     def forward(self, inputs: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.to(self.compute_dtype)

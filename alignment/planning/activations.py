@@ -13,7 +13,9 @@ _SHARED_INPUTS = (("q_proj", "k_proj", "v_proj"), ("o_proj",), ("gate_proj", "up
 def layer_saved(step: Step) -> float:
     """What a layer keeps from its forward pass for its backward pass."""
     norms = _normalized(step) * norm_saved(step)
-    return step.tokens * (norms + _attention_saved(step) + _mlp_saved(step) + _linear_inputs_saved(step))
+    # The gradient of DoRA's magnitudes needs each output as it was before they scaled it.
+    unscaled = step.dora * sum(each.outputs for each in step.adapted) * step.compute
+    return step.tokens * (norms + _attention_saved(step) + _mlp_saved(step) + _linear_inputs_saved(step) + unscaled)
 
 
 def layer_input(step: Step) -> float:
@@ -32,7 +34,7 @@ def layer_scratch(step: Step) -> float:
     else:
         backward = narrow + wide * (3 if down else 2)
     forward = 0.0
-    if down and _private_copy(step, down) and not step.fused_layers:
+    if down and _private_copy(step, down) and not step.own_adapters:
         # PEFT widens the product for the adapter, and dropout copies that, while the residual, the normalized input
         # and the frozen layer's result wait.
         forward = 3 * narrow + wide + shape.intermediate_size * step.adapter * (1 + step.adapter_dropout)
@@ -118,7 +120,7 @@ def _private_copy(step: Step, linear: Linear) -> int:
         # A norm's output is as wide as its input or its weight.
         return step.compute if follows_norm and (step.residual > step.compute or step.casts_weights) else 0
     # PEFT's own layer first copies its input to the adapter's dtype.
-    given = step.compute if step.fused_layers or step.sharding == "fsdp" else step.adapter
+    given = step.compute if step.own_adapters or step.sharding == "fsdp" else step.adapter
     width = step.compute if step.autocast else given
     if step.adapter_dropout:
         # CUDA keeps a mask of bytes; on CPU it is as wide as the input.

@@ -1,9 +1,15 @@
 """What an earlier run adds to the plan of one that starts from it. Only local folders are read."""
 
+import json
 from pathlib import Path
 
 from alignment.recipe.origin import Origin, resolve_origin
 from alignment.recipe.schema import Recipe
+
+LORA_AFTER_DORA = (
+    "saving plain LoRA on top of a DoRA adapter needs whole weights, and it splits them; add lora.use_dora=true, or "
+    "start from a merged model, as `alignment export` writes"
+)
 
 
 def _local_origin(recipe: Recipe) -> Origin | None:
@@ -18,6 +24,13 @@ def frozen_adapter_bytes(recipe: Recipe, compute: int = 4) -> int:
         return 0
     in_fp32 = sum(file.stat().st_size for file in Path(origin.adapter).glob("adapter_model.safetensors"))
     return in_fp32 * compute // 4
+
+
+def is_lora_after_dora(recipe: Recipe) -> bool:
+    origin = _local_origin(recipe) if recipe.uses_adapter and not recipe.lora.use_dora else None
+    if origin is None or origin.adapter is None or not Path(origin.adapter).is_dir():
+        return False
+    return bool(json.loads(Path(origin.adapter, "adapter_config.json").read_bytes()).get("use_dora"))
 
 
 def dequantizes(recipe: Recipe) -> bool:

@@ -209,7 +209,7 @@ def _at_head(step: Step, backward: bool) -> dict[str, float]:
     if step.trains_head and not step.trains_whole_head:
         head += step.head_parameters * step.weight  # The trained rows are written into a copy of the matrix.
     # Autocast caches its casts until the forward pass ends, checkpointed or not.
-    cached = not backward and not (step.rank and step.fused_layers)
+    cached = not backward and not step.own_adapters
     casts = 0 if step.checkpointing and not cached else _casts(step, range(layers))
     return {
         "gradients": _gradients(step, 0),

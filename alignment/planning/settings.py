@@ -109,6 +109,8 @@ def strategy_obstacle(strategy: Strategy, recipe: Recipe, machine: Machine) -> s
         return obstacle
     if strategy.sharding in ("zero3", "fsdp") and earlier_run.dequantizes(recipe):
         return "it cannot dequantize the earlier run's base while loading; start from that run's `alignment export`"
+    if strategy.sharding in ("zero3", "fsdp") and earlier_run.is_lora_after_dora(recipe):
+        return earlier_run.LORA_AFTER_DORA
     if strategy == Strategy("fsdp", offload=True) and not _fsdp_can_offload(recipe, machine):
         return "fsdp offloads only the weights of method=qlora, on several devices; zero2 and zero3 offload any"
     if strategy.sharding.startswith("zero") and not host.is_installed("deepspeed"):

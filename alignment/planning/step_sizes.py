@@ -120,6 +120,8 @@ class Step:
     embedding_state: float = 0  # Per parameter of an embedding table that trains, where that is more.
     packs_matrices: bool = False  # Whether sharding takes 4-bit matrices with their scales, each as it is loaded.
 
+    dora: bool = False  # The adapters are those of alignment.models.dora. Last, since released fields keep their order.
+
     @cached_property
     def residual(self) -> int:
         """The stream between layers has the dtype of the embeddings, unless something widens it."""
@@ -203,6 +205,11 @@ class Step:
         return [each for each in self.linears if self.targets is None or each.name in self.targets]
 
     @cached_property
+    def own_adapters(self) -> bool:
+        """Whether the adapters' forward pass is ours, which makes no copy of an input in the adapter's dtype."""
+        return bool(self.rank) and (self.fused_layers or self.dora)
+
+    @cached_property
     def trained_linears(self) -> list[Linear]:
         if self.subset:
             return [each for each in self.linears if each.name in self.subset.linears]
@@ -217,7 +224,8 @@ class Step:
     def trainable(self) -> int:
         if not self.rank:
             return self.subset.parameters if self.subset else self.parameters
-        return self.shape.layers * self.rank * sum(each.inputs + each.outputs for each in self.adapted)
+        factors = self.rank * sum(each.inputs + each.outputs for each in self.adapted)
+        return self.shape.layers * (factors + self.dora * sum(each.outputs for each in self.adapted))
 
     @cached_property
     def layer_bytes(self) -> float:

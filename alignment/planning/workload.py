@@ -85,6 +85,7 @@ def build_step(recipe: Recipe, machine: Machine, choice: Choice) -> Step:
         packs_matrices=recipe.method_spec.bits == 4,
         sums_in_fp32=True,
         rank=recipe.lora.r if recipe.uses_adapter else 0,
+        dora=recipe.uses_adapter and recipe.lora.use_dora,
         targets=_targets(recipe),
         adapter=compute if deepspeed else 4,
         frozen_adapter=earlier_run.frozen_adapter_bytes(recipe, compute),

@@ -48,6 +48,10 @@ def model_card(run: Run, drift: dict[str, Any], tokenizer: Any = None) -> str:
         )
     body = "".join(f"\n## {title}\n\n{text}" for title, text in sections.items())
     title = f"# A model trained with {recipe.stage}\n\nTrained and exported with alignment-recipes.\n"
+    variants = {"DoRA": recipe.lora.use_dora, "rsLoRA": recipe.lora.use_rslora}
+    if recipe.uses_adapter and (used := [name for name in variants if variants[name]]):
+        header["tags"] += [name.lower() for name in used]
+        title += f"Its last stage trained an adapter with {' and '.join(used)}, which is merged into these weights.\n"
     return f"---\n{yaml.safe_dump(header)}---\n\n{title}{body}"
 
 

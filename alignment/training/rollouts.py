@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from trl.trainer.utils import FusedCausalLMOutput, pad
 
+from alignment.models.dora import norms_held
 from alignment.models.sampling import Sampling, Wish, sample_plainly, sample_sharing
 from alignment.planning.online import cache_room, sampling_bytes
 from alignment.planning.plan import Plan
@@ -38,9 +39,11 @@ def sample_here(
     online = recipe.online
     sampling = Sampling(stop_ids, online.temperature, online.top_p, online.top_k)
     samples: dict[Wish, Sample] = {}
-    for batch in _batches(model, wishes, recipe, plan):
-        for wish, ids in zip(batch, (sample_sharing if fast else sample_plainly)(model, batch, sampling), strict=True):
-            samples[wish] = Sample(wish.prompt, ids, stopped=ids[-1] in stop_ids)
+    draw = sample_sharing if fast else sample_plainly
+    with norms_held(model):
+        for batch in _batches(model, wishes, recipe, plan):
+            for wish, ids in zip(batch, draw(model, batch, sampling), strict=True):
+                samples[wish] = Sample(wish.prompt, ids, stopped=ids[-1] in stop_ids)
     return [samples[wish] for wish in wishes]
 
 

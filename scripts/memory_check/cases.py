@@ -72,11 +72,14 @@ TRACED = (
     Case("sft", "llama2_7b", "galore", 16, 256, True, extra=("galore.layerwise=true", "train.global_batch=16")),
     Case("sft", "llama2_7b", "mezo", 16, 2048, checkpointing=False),
     Case("dpo", "zephyr", "mezo", 8, 1024, checkpointing=False, extra=("mezo.lora=true",)),
+    Case("dpo", "zephyr", "lora", 2, 1024, checkpointing=False, extra=("lora.use_dora=true",)),
+    Case("sft", "zephyr", "qlora", 8, 2048, checkpointing=True, extra=("lora.use_dora=true", "lora.dropout=0.1")),
 )
 MEASURED = (
     Case("sft", "smollm2_135m", "full", 4, 512, checkpointing=False, precision="fp32"),
     Case("reward", "smollm2_135m", "full", 2, 512, checkpointing=True, precision="fp32"),
     Case("dpo", "smollm2_135m", "lora", 2, 512, checkpointing=False, precision="fp32"),
+    Case("dpo", "smollm2_135m", "lora", 2, 512, False, "fp32", ("lora.use_dora=true",)),
     Case("kto", "smollm2_135m", "qlora", 4, 512, checkpointing=False, precision="fp32"),
     Case("dpo", "smollm2_135m", "freeze", 2, 512, checkpointing=False, precision="fp32"),
     Case("sft", "smollm2_135m", "galore", 2, 512, checkpointing=True, precision="fp32"),

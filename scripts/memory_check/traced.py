@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from alignment.models import head, shared_prefix, subset
 from alignment.models.adapters import lora_targets
+from alignment.models.fused import with_own_dora
 from alignment.models.speed import accelerate_model, unwrap_adapter
 from alignment.planning import hardware
 from alignment.planning.host import GIB
@@ -123,11 +124,13 @@ def _build(recipe: Recipe, step: Step) -> torch.nn.Module:
     if step.rank:
         task = "SEQ_CLS" if recipe.stage == "reward" else "CAUSAL_LM"
         targets = lora_targets(model, recipe.lora.targets)
-        config = LoraConfig(task_type=task, r=step.rank, lora_dropout=recipe.lora.dropout, target_modules=targets)
+        config = LoraConfig(
+            task_type=task, r=step.rank, lora_dropout=recipe.lora.dropout, use_dora=step.dora, target_modules=targets
+        )
         if step.token_rows:
             tied = step.shape.tied_embeddings or recipe.stage == "reward"
             config.trainable_token_indices = dict.fromkeys(["embed_tokens", *([] if tied else ["lm_head"])], [1, 2])
-        model = get_peft_model(model, config)
+        model = get_peft_model(model, with_own_dora(config))
     if step.checkpointing:
         unwrap_adapter(model).activation_checkpointing_enable()
     if step.subset:
