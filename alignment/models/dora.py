@@ -35,8 +35,8 @@ class _Variant(LoraVariant):
         # which would round a magnitude by far more than a run moves it.
         module.lora_magnitude_vector[adapter_name] = holder = nn.Module()
         holder.change = nn.Parameter(module.lora_B[adapter_name].weight.new_zeros(len(module.start_norms)))
-        if hasattr(base.weight, "ds_id"):
-            gather_in_call(module)
+        if hasattr(base.weight, "ds_id"):  # Not at once, since PEFT goes on to replace the parameters that it casts.
+            module.register_forward_pre_hook(lambda layer, _: gather_in_call(layer), prepend=True)
 
     @staticmethod
     def merge_safe(module: Any, active_adapter: str, orig_weight: Tensor) -> Tensor:

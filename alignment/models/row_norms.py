@@ -18,8 +18,12 @@ def dense_weight(layer: Any) -> Tensor:
     """As [outputs, inputs]. Under ZeRO-3 the weight must be gathered. Under FSDP every rank must call this."""
     if hasattr(layer, "dequantized"):
         return layer.dequantized()
-    if hasattr(layer.weight, "quant_state") or layer.weight.dtype == torch.int8:
-        return dequantize_bnb_weight(layer.weight, getattr(layer, "state", None))
+    if state := getattr(layer.weight, "quant_state", None):
+        from bitsandbytes.functional import dequantize_4bit
+
+        return dequantize_4bit(layer.weight.data, state)
+    if layer.weight.dtype == torch.int8:
+        return dequantize_bnb_weight(layer.weight, layer.state)
     return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 

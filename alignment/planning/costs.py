@@ -75,7 +75,9 @@ def step_seconds(recipe: Recipe, step: Step, passes: int, machine: Machine) -> f
     shape = step.shape
     multiplied = shape.layers * step.layer_parameters + (0 if step.head == "score" else step.head_parameters)
     attention = shape.layers * shape.heads * shape.head_dim * step.length
-    forward = 2 * (multiplied + attention) * step.tokens * passes
+    # DoRA multiplies each adapted matrix again: by A for its norms, and by the dropped input if there is dropout.
+    again = step.dora * shape.layers * sum(each.size for each in step.adapted)
+    forward = 2 * (multiplied + attention + again * step.adapter_dropout) * step.tokens * passes
     # In forward passes: the backward pass costs one for inputs and one more for weights that train.
     reached = 1 - step.lowest_layer / shape.layers
     backward = reached * (1 + step.checkpointing) + (0 if step.rank else step.trainable / step.parameters)
@@ -88,4 +90,5 @@ def step_seconds(recipe: Recipe, step: Step, passes: int, machine: Machine) -> f
     elif step.compute == 4:
         rate *= _FP32_SHARE_OF_PEAK
     slowdown = recipe.method_spec.slowdown * (_OFFLOAD_SLOWDOWN if step.offload else 1.0)
-    return forward * (work + reference_passes) * slowdown / rate
+    norms = 2 * again * step.rank * passes * (1 + step.checkpointing)
+    return (forward * (work + reference_passes) + norms) * slowdown / rate

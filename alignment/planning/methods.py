@@ -3,6 +3,7 @@
 from typing import Any
 
 from alignment.errors import UserError
+from alignment.planning.earlier_run import is_lora_after_dora
 from alignment.planning.hardware import Machine
 from alignment.planning.weights import FAMILIES, Weight, listed_weights, matching
 from alignment.recipe.schema import Recipe
@@ -64,6 +65,8 @@ def notes(recipe: Recipe, precision: str, sharding: str) -> list[str]:
         )
     if sharding == "device_map":
         notes.append("One process splits the layers over the cards, which work in turn.")
+    if is_lora_after_dora(recipe):
+        notes.append("The starting adapter is DoRA, so model/ will be a DoRA adapter too, which holds both stages.")
     return notes + recipe.method_spec.notes(recipe, precision, sharding)
 
 

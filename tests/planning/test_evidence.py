@@ -105,6 +105,13 @@ def test_activations_match_a_trace_of_a_few_layers(method, checkpointing):
     assert abs(traced.compare(case)["error"]) < check_memory.OWN_LIMIT
 
 
+def test_dora_s_activations_match_a_trace_of_a_few_layers():
+    from scripts.memory_check import traced
+
+    case = cases.Case("dpo", "zephyr", "lora", 4, 2048, False, extra=("lora.use_dora=true",), layers=2)
+    assert abs(traced.compare(case)["error"]) < check_memory.OWN_LIMIT
+
+
 @pytest.mark.parametrize("method", ["freeze", "galore", "mezo"])
 def test_the_lean_methods_match_a_trace_of_a_few_layers(method):
     from scripts.memory_check import traced

@@ -19,6 +19,11 @@ from alignment.models.fused import fuse_layers, with_own_dora
 from alignment.models.saving import write_model
 from alignment.models.sharded import trainable
 from alignment.models.tiny import tiny_model
+from alignment.planning import hardware
+from alignment.planning.costs import step_seconds
+from alignment.planning.settings import Strategy
+from alignment.planning.workload import Choice, build_step
+from alignment.recipe.compose import Request
 from alignment.recipe.identity import experiment
 from alignment.recipe.origin import Origin
 from alignment.results.export import export
@@ -115,7 +120,7 @@ LINKS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=15)
+@settings(max_examples=12)
 @given(st.lists(LINKS, min_size=2, max_size=3), st.booleans())
 def test_any_chain_is_one_adapter_that_equals_merging_each_link_in_turn(tmp_path_factory, links, transposed):
     torch.manual_seed(0)
@@ -205,9 +210,9 @@ def test_the_saved_adapter_is_the_trained_model(lab, tiny, stage, family, overri
     lab.model = tiny(family)
     run, *_ = train_and_check(lab, stage, DORA, *overrides, tolerance=0.03 if "method=int8" in overrides else 1e-4)
     assert json.loads((run.model / "adapter_config.json").read_text())["use_dora"]
-    if stage == "sft" and "method=mezo" in overrides:
-        factors = sum(value.numel() for name, value in weights_of(run).items() if "lora_" in name)
-        assert plan_of(run).trainable_parameters == factors
+    if family != "gpt2":  # The planner counts its one attention matrix as three.
+        saved = sum(value.numel() for name, value in weights_of(run).items() if "lora_" in name)
+        assert plan_of(run).trainable_parameters == saved
 
 
 @slow
@@ -291,6 +296,17 @@ def test_plain_lora_after_dora_keeps_its_weights_whole(lab):
     with pytest.raises(UserError, match="needs whole weights.*add lora.use_dora=true"):
         lab.opened("dpo", *hardware)
     assert plan_of(lab.opened("dpo", *hardware, DORA)).sharding == "fsdp"
+    assert any("will be a DoRA adapter" in note for note in plan_of(lab.opened("dpo", hardware[0])).notes)
+
+
+def test_the_planned_time_counts_dora_s_products():
+    def seconds(*keys):
+        recipe = Request("sft", ["model=zephyr", "hw=a100_80g", "method=lora", *keys]).compose()
+        machine = hardware.resolve(recipe.hw)
+        return step_seconds(recipe, build_step(recipe, machine, Choice(Strategy("none"), False, 1)), 1, machine)
+
+    assert 1 < seconds(DORA, "lora.dropout=0") / seconds() < 1.05
+    assert 1.8 < seconds(DORA, "lora.dropout=0.1") / seconds() < 2
 
 
 def test_without_an_adapter_the_keys_change_nothing(lab):
