@@ -1,5 +1,6 @@
 """Files that appear whole or not at all, and their hashes."""
 
+import glob
 import os
 import secrets
 import shutil
@@ -70,3 +71,9 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def is_local(name: str) -> bool:
+    """Whether a path or a glob names something on this machine."""
+    path = os.path.expanduser(name)  # noqa: PTH111
+    return os.path.exists(path) or any(glob.iglob(path, recursive=True))  # noqa: PTH110, PTH207

@@ -92,7 +92,7 @@ def make_chat(recipe: Recipe, tokenizer: Any) -> Chat:
     """Apply the recipe's template to `tokenizer`, in place."""
     if not tokenizer.is_fast:
         raise UserError(
-            "This tokenizer cannot map tokens to text. Name one that has a tokenizer.json: model.tokenizer="
+            "This tokenizer cannot map tokens to text. Name one that has a tokenizer.json: model.tokenizer=ID_OR_DIR."
         )
     if tokenizer.eos_token is None:
         raise UserError("This tokenizer has no end-of-text token. Name one that has: model.tokenizer=ID_OR_DIR.")

@@ -1,9 +1,8 @@
 """What `smoke=true` makes of a recipe."""
 
 import dataclasses
-import glob
-from pathlib import Path
 
+from alignment.files import is_local
 from alignment.recipe.data_schema import Data
 from alignment.recipe.rewards import with_rehearsed_reward
 from alignment.recipe.schema import Recipe
@@ -27,5 +26,4 @@ def shrunk(recipe: Recipe, shape: Shape) -> Recipe:
 
 
 def has_local_data(recipe: Recipe) -> bool:
-    paths = [str(source.path) for source in recipe.data.mix or [recipe.data]]
-    return all(glob.glob(path) or Path(path).exists() for path in paths)  # noqa: PTH207
+    return all(is_local(str(source.path)) for source in recipe.data.mix or [recipe.data])

@@ -1,13 +1,11 @@
 """The keys of a recipe that say where an input lies, and the identity of what lies there."""
 
 import copy
-import glob
-import os
 from pathlib import Path
 from typing import Any
 
 from alignment.errors import UserError
-from alignment.files import file_hash
+from alignment.files import file_hash, is_local
 from alignment.recipe.data_schema import Source
 from alignment.recipe.schema import Recipe
 from alignment.recipe.weights_identity import digest
@@ -27,11 +25,6 @@ def respelled(recipe: Recipe, names: dict[str, str]) -> Recipe:
         if key in names and getattr(section, name):
             setattr(section, name, names[key])
     return recipe
-
-
-def is_local(name: str) -> bool:
-    path = os.path.expanduser(name)  # noqa: PTH111
-    return os.path.exists(path) or any(glob.iglob(path, recursive=True))  # noqa: PTH110, PTH207
 
 
 def same_path(one: str, other: str) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from alignment import hub
 from alignment.errors import KernelFailed, OutOfMemory, RunFailed, UserError
-from alignment.files import remove_folder
+from alignment.files import is_local, remove_folder
 from alignment.planning.display import plan_summary
 from alignment.planning.hardware import has_card, require_present
 from alignment.planning.plan import Plan
@@ -20,7 +20,7 @@ from alignment.recipe.hardware_schema import Hardware
 from alignment.recipe.identity import experiment_id
 from alignment.recipe.schema import Recipe, listed
 from alignment.running import launch
-from alignment.running.input_paths import contents, is_local, places, respelled, same_path
+from alignment.running.input_paths import contents, places, respelled, same_path
 from alignment.runs import Run
 from alignment.specs import AUTO
 

@@ -11,12 +11,12 @@ from typing import Any
 
 from alignment.data import first_release
 from alignment.errors import UserError
-from alignment.files import building
+from alignment.files import building, is_local
 from alignment.inputs import Inputs, data_damage, gather_inputs, pinned_origin, stored_chat
 from alignment.recipe.identity import experiment
 from alignment.recipe.origin import Origin
 from alignment.recipe.schema import Recipe
-from alignment.running.input_paths import contents, is_local, places, respelled, same_path
+from alignment.running.input_paths import contents, places, respelled, same_path
 from alignment.runs import Run
 
 _ELSEWHERE = "Restore it to resume, or choose another output_dir."

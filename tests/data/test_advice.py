@@ -278,7 +278,6 @@ def refusal(as_file, new_tokenizer, tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_each_suggested_override_gives_the_right_rows(name, refusal, as_file, new_tokenizer, tmp_path):
     case, (arguments, message) = CASES[name], refusal(name)
-    message += "ID_OR_DIR" * message.endswith("model.tokenizer=")  # The user goes on from there.
     names = iter(as_file(each) for each in case.names)
     offers = [re.sub("NAME|FILE_OR_HUB_ID", lambda _: next(names), offer) for offer in OFFER.findall(message)]
     if case.files:
