@@ -10,6 +10,10 @@ LORA_AFTER_DORA = (
     "saving plain LoRA on top of a DoRA adapter needs whole weights, and it splits them; add lora.use_dora=true, or "
     "start from a merged model, as `alignment export` writes"
 )
+VLLM_AFTER_ADAPTER = (
+    "vLLM would sample without the earlier run's adapter. Start from that run's `alignment export`, or set "
+    "online.vllm=false."
+)
 
 
 def _local_origin(recipe: Recipe) -> Origin | None:

@@ -100,10 +100,7 @@ def _check_vllm(recipe: Recipe, machine: Machine) -> None:
     if machine.is_cpu:
         raise UserError("online.vllm=true needs a GPU. Leave it out, or choose a card with hw=.")
     if earlier_run.frozen_adapter_bytes(recipe):
-        raise UserError(
-            "vLLM would sample without the earlier run's adapter. Start from that run's `alignment export`, or set "
-            "online.vllm=false."
-        )
+        raise UserError(earlier_run.VLLM_AFTER_ADAPTER)
     weights = 2 * shape.parameters / recipe.trl.get("vllm_tensor_parallel_size", 1)
     needed = (weights + sampling_bytes(recipe, 2, recipe.train.max_length)) / GIB / machine.capacity_gib
     if not online.vllm_url and needed > online.vllm_memory:

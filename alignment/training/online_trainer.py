@@ -20,6 +20,7 @@ from alignment.judging.scorers import load_scorer
 from alignment.models.attention_kernels import without_cudnn
 from alignment.models.sampling import Wish
 from alignment.models.speed import unwrap_adapter
+from alignment.planning.earlier_run import VLLM_AFTER_ADAPTER
 from alignment.planning.plan import Plan
 from alignment.recipe.schema import Recipe
 from alignment.training import advantages, ranks, rollouts, trl_private
@@ -40,6 +41,9 @@ class OnlineTrainer(StepTrainer):
     def __init__(self, recipe: Recipe, plan: Plan, *args: Any, chat: Chat, **trl_arguments: Any) -> None:
         online, config = recipe.online, trl_arguments["args"]
         assert online.reward is not None, "a recipe without one is refused before it gets here"
+        # The planner has refused a local adapter already, but it reads none from the Hub.
+        if online.vllm and any(hasattr(layer, "earlier_down") for layer in trl_arguments["model"].modules()):
+            raise UserError(VLLM_AFTER_ADAPTER)
         if online.vllm and chat.new_ids:
             raise UserError(
                 "vLLM builds its model from the starting folder, which lacks this template's new tokens. Train them "

@@ -1,6 +1,8 @@
 """DoRA and rsLoRA against PEFT's own: the layer, training, the saved adapter, and chains of adapters."""
 
 import copy
+import dataclasses
+import io
 import json
 
 import peft
@@ -12,7 +14,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from trl.generation import vllm_generation
 
+from alignment import cli
 from alignment.errors import UserError
+from alignment.judging.scorers import load_scorer
 from alignment.models import dora
 from alignment.models.adapters import Adapter
 from alignment.models.fused import fuse_layers, with_own_dora
@@ -282,6 +286,25 @@ def test_each_stage_starts_where_the_last_ended_and_exports(lab, chain):
             assert ("DoRA" in (out / "README.md").read_text()) == (DORA in link)
 
 
+@slow
+def test_eval_chat_and_a_judge_load_it(lab, monkeypatch, capsys):
+    judge = lab.train("reward", DORA, *BRIEF)
+    assert_close(logits(load_scorer(str(judge.folder)).model), logits(load_plainly(judge)))
+    run = lab.train("dpo", DORA, *BRIEF, "data.eval_fraction=0.3")
+    assert cli.main(["eval", str(run.folder)]) == 0
+    assert "Verdict" in capsys.readouterr().out
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n")))
+    assert cli.main(["chat", str(run.folder), "--max-new-tokens", "6"]) == 0
+    assert capsys.readouterr().out.strip()
+
+
+def test_vllm_is_refused_under_an_adapter_that_the_planner_did_not_see(lab):
+    trainer = online_lab(lab).built("rloo", f"model.path={made_by_peft(lab, use_dora=True)[0]}").trainer
+    recipe = dataclasses.replace(trainer.recipe, online=dataclasses.replace(trainer.recipe.online, vllm=True))
+    with pytest.raises(UserError, match="without the earlier run's adapter"):
+        type(trainer)(recipe, trainer.plan, chat=trainer.chat, args=trainer.args, model=trainer.model)
+
+
 def test_magnitudes_that_do_not_match_the_config_are_refused(lab):
     folder, _ = made_by_peft(lab, use_dora=True)
     tensors = load_file(file := folder / "adapter_model.safetensors")
@@ -355,3 +378,10 @@ def test_split_dora_in_bf16_keeps_the_reference_and_a_tiny_update(lab, sharding)
     name = "model.layers.0.mlp.up_proj"
     start = load_file(lab.model / "model.safetensors")[f"{name}.weight"].bfloat16().float().norm(dim=1)
     assert 0 < (Adapter.read(str(runs[0].model)).magnitudes[name] - start).abs().max() < 1e-5
+
+
+@slow
+@pytest.mark.parametrize("sharding", ["fsdp", pytest.param("zero3", marks=same.needs_deepspeed)])
+def test_offloaded_4_bit_weights_take_the_same_steps(lab, sharding):
+    hardware = ("hw.devices=2", f"hw.sharding={sharding}", "hw.offload=true", "hw.micro_batch=2")
+    same.compare_launched(lab, hardware, [("dpo", DORA, "method=qlora")])
