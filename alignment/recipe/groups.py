@@ -4,6 +4,7 @@ import copy
 import functools
 import re
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from alignment.paths import shipped
 
 GROUPS = ("stage", "size", "model", "method", "data", "hw", "published")
 _LARGEST_FILE = 1 << 20
+_hydra_turn = threading.Lock()  # A process has one Hydra, so threads take turns.
 
 
 class Groups:
@@ -51,7 +53,8 @@ class Groups:
         file = self.find(f"{group}/{choice}")
         if file is None:
             raise UserError(f"There is no {group}={choice}. {suggest(str(choice), self.choices(group))}")
-        return copy.deepcopy(_compose(file, file.stat().st_mtime_ns, f"{group}/{choice}", self.folders))
+        with _hydra_turn:
+            return copy.deepcopy(_compose(file, file.stat().st_mtime_ns, f"{group}/{choice}", self.folders))
 
     def includes(self, file: Path) -> list[str]:
         """The files of its own group that a file's `defaults` list names."""

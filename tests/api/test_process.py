@@ -20,6 +20,7 @@ from transformers import TrainerCallback
 import alignment
 from alignment import checkpoints
 from alignment.models import tuning
+from alignment.recipe import groups
 from alignment.running import process_state
 from alignment.training.strategy import keeping_accelerate_state
 from tests.api.conftest import QUICK
@@ -152,3 +153,10 @@ def test_two_stages_under_the_user_s_own_launcher(lab, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert [done.stdout.count(f"Returned {name} True") for name in ("one", "two")] == [2, 2]
     assert distance(weights_of(alignment.Run(tmp_path / "two")), weights_of(lab.train("dpo"))) < 1e-3
+
+
+def test_threads_plan_at_once():
+    groups._compose.cache_clear()
+    with ThreadPoolExecutor(3) as pool:
+        models = ["demo", "llama_7b", "stackllama"]
+        assert all(pool.map(lambda model: alignment.plan("dpo", "hw=a100_80g", model=model).fits, models))
