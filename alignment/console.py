@@ -44,7 +44,7 @@ def quiet_warnings() -> None:
     logging.getLogger("DeepSpeed").addFilter(_not_about_accelerator)
     logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", message="`broadcast_buffers` is deprecated")
-    # DeepSpeed calls these in every layer of every pass.
+    # DeepSpeed calls these in every layer of every micro-batch.
     warnings.filterwarnings("ignore", message=r"`torch.distributed.\w+_tensor` is deprecated")
     warnings.filterwarnings("ignore", message="MatMul8bitLt: inputs will be cast")
 

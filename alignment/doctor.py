@@ -63,13 +63,13 @@ def check_cards(cards: list[host.Card]) -> list[Finding]:
     if cards:
         return [Finding("ok", "driver", cards[0].driver), *map(_describe, cards)]
     if host.installed_cards():
-        text = f"CUDA_VISIBLE_DEVICES='{os.environ.get('CUDA_VISIBLE_DEVICES')}' hides every card; runs use the CPU"
-        return [Finding("note", "cards", text, "unset CUDA_VISIBLE_DEVICES")]
+        text = f"CUDA_VISIBLE_DEVICES='{os.environ.get('CUDA_VISIBLE_DEVICES')}' hides every GPU; runs use the CPU"
+        return [Finding("note", "GPUs", text, "unset CUDA_VISIBLE_DEVICES")]
     if shutil.which("nvidia-smi"):
         cure = "run nvidia-smi for its message; a driver update needs a reboot, a container `--gpus all`"
-        return [Finding("problem", "driver", "nvidia-smi is installed but reports no card", cure)]
-    cure = "if there is an NVIDIA card, install its driver"
-    return [Finding("note", "cards", "none from NVIDIA, and no driver; runs use the CPU", cure)]
+        return [Finding("problem", "driver", "nvidia-smi is installed but reports no GPU", cure)]
+    cure = "if there is an NVIDIA GPU, install its driver"
+    return [Finding("note", "GPUs", "none from NVIDIA, and no driver; runs use the CPU", cure)]
 
 
 def check_other_gpu() -> list[Finding]:
@@ -91,8 +91,8 @@ def _describe(card: host.Card) -> Finding:
     text = f"{card.name}, {memory}, compute capability {card.compute_capability}"
     text += (f", hw={known.name}" if known else "") + (f"; no {', '.join(lacks)}" if lacks else "")
     if not card.memory_gib:
-        return Finding("note", f"card {card.index}", text, "give your part of it to every run, as hw.memory_gib")
-    return Finding("ok", f"card {card.index}", text)
+        return Finding("note", f"GPU {card.index}", text, "give every run your share of it as hw.memory_gib")
+    return Finding("ok", f"GPU {card.index}", text)
 
 
 def torch_build() -> TorchBuild | None:
@@ -102,7 +102,7 @@ def torch_build() -> TorchBuild | None:
 def check_torch(build: TorchBuild | None, cards: list[host.Card]) -> Finding:
     if fault := torch_builds.fault(build, cards):
         return Finding("problem", "torch", fault, torch_builds.cure(build, cards))
-    return Finding("ok", "torch", f"{build}, with kernels for every card" if cards else str(build))
+    return Finding("ok", "torch", f"{build}, with kernels for every GPU" if cards else str(build))
 
 
 def probe(package: str) -> str | None:

@@ -36,7 +36,7 @@ def register(commands: Commands) -> None:
     sub.add_argument("--samples", type=int, default=3, metavar="N", help="rows to show (default 3)")
     composing("show", _show, "print the composed recipe")
     add_config_dirs(commands.add("list", _list, "list every group's choices"))
-    commands.add("doctor", _doctor, "check cards, driver and packages")
+    commands.add("doctor", _doctor, "check GPUs, driver and packages")
 
 
 def _plans(args: argparse.Namespace) -> int:
@@ -86,7 +86,7 @@ def _show(args: argparse.Namespace) -> None:
 
     request = request_of(args)
     recipe = request.compose()
-    # The rate and the adapter settings depend on the method that `auto` comes to.
+    # The learning rate and the adapter settings depend on the method that `auto` comes to.
     print(to_yaml(choose(request.compose)[0] if recipe.method == AUTO else recipe), end="")
 
 

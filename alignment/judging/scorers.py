@@ -40,7 +40,7 @@ class Scorer(Protocol):
 def load_scorer(
     spec: str, label: str | None = None, device: str = "cpu", precision: str = "fp32", key: str = "eval.judge"
 ) -> Scorer:
-    """`key` is what messages call `spec`. On `cuda`, a network goes to the current card."""
+    """`key` is what messages call `spec`. On `cuda`, a network goes to the current GPU."""
     if names_function(spec):
         return FunctionScorer(spec, key)
     return NetworkScorer(find_network(spec, label, key), device, precision, f"{key}={spec}")

@@ -49,7 +49,7 @@ class _Galore(Method):
         if precision == "fp16":
             raise UserError(
                 "method=galore cannot run in fp16: it keeps half-precision weights, and the loss scaler that fp16 "
-                "needs takes only fp32 gradients. Use a card with bf16, or hw.precision=fp32 at twice the memory, or "
+                "needs takes only fp32 gradients. Use a GPU with bf16, or hw.precision=fp32 at twice the memory, or "
                 "method=freeze, lora or qlora."
             )
         if recipe.galore.layerwise and machine.world_size > 1:
@@ -59,8 +59,8 @@ class _Galore(Method):
             )
         if recipe.galore.layerwise and (recipe.hw.micro_batch or recipe.train.global_batch) < recipe.train.global_batch:
             raise UserError(
-                "galore.layerwise=true keeps no gradients, so it cannot add up passes. Leave out hw.micro_batch, set "
-                f"train.global_batch={recipe.hw.micro_batch}, or use galore.layerwise=false."
+                "galore.layerwise=true keeps no gradients, so it cannot accumulate them over micro-batches. Leave out "
+                f"hw.micro_batch, set train.global_batch={recipe.hw.micro_batch}, or use galore.layerwise=false."
             )
 
     def is_layerwise(self, recipe: Recipe) -> bool:
@@ -88,7 +88,7 @@ class _Galore(Method):
                 yield f"train.optimizer=adamw_8bit, which changes the experiment ({how})"
         whole = dataclasses.replace(recipe, galore=dataclasses.replace(recipe.galore, layerwise=False))
         if recipe.galore.layerwise and (how := fit(whole)):
-            yield f"galore.layerwise=false, which can add up several passes ({how})"
+            yield f"galore.layerwise=false, which allows gradient accumulation ({how})"
         layerwise = dataclasses.replace(recipe, galore=dataclasses.replace(recipe.galore, layerwise=True))
         batch = recipe.train.global_batch
         while batch:

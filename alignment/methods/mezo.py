@@ -38,7 +38,8 @@ class _Mezo(Method):
             )
         if recipe.trl.get("torch_compile"):
             raise UserError(
-                "method=mezo swaps weights in every pass, which a compiled model would miss. Remove trl.torch_compile."
+                "method=mezo swaps weights in every forward pass, which a compiled model would miss. "
+                "Remove trl.torch_compile."
             )
         # A backward pass treats these weights as constants. A difference of two losses cannot.
         for key, used in (

@@ -2,7 +2,7 @@
 
 It computes what PEFT's layer does, and is saved in PEFT's format. PEFT's own cannot see an earlier adapter under it or
 read a split 4-bit matrix, and in half precision it does not start as the model that it adapts. It also builds W + BA
-and an identity matrix in every pass, where the rows' norms follow from W A^T, which has only r columns.
+and an identity matrix in every forward pass, where the rows' norms follow from W A^T, which has only r columns.
 """
 
 import contextlib

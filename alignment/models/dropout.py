@@ -1,4 +1,4 @@
-"""Finds the noise that a model adds in training, wherever it keeps the rate."""
+"""Finds the noise that a model adds in training, wherever it keeps the dropout rate."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from torch import nn
 
 
 def noise_rates(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
-    """By full name, each layer and attribute whose rate is above 0. Not all of them are nn.Dropout modules."""
+    """By full name, each layer and attribute whose dropout is above 0. Not all of them are nn.Dropout modules."""
     return {
         f"{prefix}.{name}": (layer, name)
         for prefix, layer in model.named_modules()
@@ -24,7 +24,7 @@ def disable_dropout(model: nn.Module) -> None:
 
 @contextlib.contextmanager
 def without_noise(model: nn.Module) -> Iterator[None]:
-    """Unlike eval(), this leaves activation checkpointing on."""
+    """Unlike eval(), this leaves gradient checkpointing on."""
     rates = [(layer, name, getattr(layer, name)) for layer, name in noise_rates(model).values()]
     disable_dropout(model)
     try:

@@ -1,4 +1,4 @@
-"""Finds a model's decoder layers, and deals them out to cards."""
+"""Finds a model's decoder layers, and deals them out to GPUs."""
 
 from torch import nn
 
@@ -17,7 +17,7 @@ def decoder_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def device_map(model: nn.Module, layers_per_card: list[int]) -> dict[str, int]:
-    """All that is outside the layers goes on the first card: tied tables stay one, and the loss meets its labels."""
+    """All that is outside the layers goes on the first GPU: tied tables stay one, and the loss meets its labels."""
     cards = [card for card, count in enumerate(layers_per_card) for _ in range(count)]
     placed = dict(zip(decoder_layers(model), cards, strict=False))
 

@@ -42,7 +42,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 @dataclass
 class Start:
     model: PreTrainedModel
-    earlier: Adapter  # Frozen under the new adapter. Empty without one, or when it was merged for full tuning.
+    earlier: Adapter  # Frozen under the new adapter. Empty without one, or when it was merged for full fine-tuning.
     new_ids: list[int]  # Tokens whose embedding and head rows the starting weights do not know.
     plain_because: str | None  # Why the shared-prefix forward is off, if it is.
 
@@ -160,7 +160,7 @@ def load_unrounded(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat) -> Pr
 
 
 def release_memory() -> None:
-    """Give the cards back what a dropped model held, so that another process or a new placement can have it."""
+    """Give the GPUs back what a dropped model held, so that another process or a new placement can have it."""
     gc.collect()
     torch.cuda.empty_cache()
 

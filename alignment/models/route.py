@@ -1,4 +1,4 @@
-"""Which kernels a model's forward pass takes. The choice can change at any time between passes."""
+"""Which kernels a model's forward pass takes. The choice can change at any time between micro-batches."""
 
 from dataclasses import dataclass
 

@@ -47,7 +47,7 @@ class Harness:
     coarse: bool  # Whether products are rounded more coarsely than fp32 does.
     backward: Callable[[Tensor], None] | None = None  # None where no gradient is ever taken.
     gather: Callable[[Any], list[Any]] = lambda value: [value]  # Every rank's value.
-    sharding: str = ""  # A strategy whose ranks meet inside a pass, and which cannot go on after one that failed.
+    sharding: str = ""  # A strategy whose ranks meet inside a forward pass, and cannot go on after one fails.
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Outcome:
 
 
 def rounds_coarsely(recipe: Recipe, precision: str) -> bool:
-    """Whether two right ways to compute a pass differ by more than fp32's rounding. 8-bit layers round by the batch."""
+    """Whether two right ways to compute a batch differ by more than fp32's rounding. 8-bit layers round by batch."""
     # `trl.tf32`, `trl.torch_compile` and NVIDIA's containers each turn this on.
     tf32 = torch.cuda.is_available() and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return precision != "fp32" or recipe.method_spec.bits == 8 or tf32
@@ -183,7 +183,7 @@ class _Check:
         ):
             error = relative_error(ours, own)
             if not error <= tolerance:
-                return f"its {name} differ from those of the model's own pass by {error:.2g}"
+                return f"its {name} differ from those of the model's own forward pass by {error:.2g}"
             self._figures[f"error_of_{name}"] = float(f"{error:.3g}")
         return None
 

@@ -30,7 +30,7 @@ def untune_process() -> None:
 
 
 def _keep_freed_memory(most: int) -> None:
-    """glibc hands freed activations back to the system, and every pass then faults the same pages in again."""
+    """glibc hands freed activations back to the system, and every micro-batch then faults the same pages in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)

@@ -21,7 +21,7 @@ from alignment.recipe.origin import Origin
 from alignment.recipe.shape import shape_from_config
 
 _SAMPLE = 1024  # Ordinary rows, for the table's scale.
-# As shares of an ordinary row's distance from the mean. Chat tuning moves a row little, so its model gets the doubt.
+# As shares of an ordinary row's distance from the mean. Fine-tuning moves a row little, so a chat model gets the doubt.
 _ZERO, _TWIN_IN_CHAT_MODEL, _TWIN = 1e-3, 1e-2, 0.1
 
 

@@ -1,4 +1,4 @@
-"""How many tokens a pass may hold: in training, and where no backward pass follows."""
+"""How many tokens a micro-batch may hold: in training, and where no backward pass follows."""
 
 import dataclasses
 
@@ -7,7 +7,7 @@ from alignment.planning.hardware import Machine
 from alignment.planning.step_sizes import Step
 from alignment.recipe.schema import Recipe
 
-# More tokens in a pass than this bring no speed, only risk. A card is kept busy by the size of the matrices,
+# More tokens in a micro-batch than this bring no speed, only risk. A GPU is kept busy by the size of the matrices,
 # tokens x hidden size, so a narrow model takes more tokens: 16,384 at the width of a 7B model.
 _CPU_TOKENS = 2048
 _GPU_ELEMENTS = 2**26
@@ -22,12 +22,12 @@ def most_tokens(recipe: Recipe, machine: Machine) -> int:
 
 
 def losses_across_rows(recipe: Recipe) -> list[str]:
-    """Those whose value depends on which rows share a pass."""
+    """Those whose value depends on which rows share a micro-batch."""
     return [name for name in recipe.loss_types if name in recipe.stage_spec.losses_across_rows]
 
 
 def training_tokens(recipe: Recipe, step: Step) -> int | None:
-    """What the memory was estimated for. None where a pass has to be a fixed number of rows."""
+    """What the memory was estimated for. None where a micro-batch has to be a fixed number of rows."""
     if recipe.hw.micro_batch or losses_across_rows(recipe):
         return None
     if recipe.is_online and settings.shares_prefixes(recipe):
@@ -38,7 +38,7 @@ def training_tokens(recipe: Recipe, step: Step) -> int | None:
 def reference_tokens(recipe: Recipe, machine: Machine, step: Step) -> int | None:
     """As many as fit where training holds its activations, so that the plan's peak stands.
 
-    None where the reference takes the training passes. 8-bit layers round by the whole pass, so there it has to.
+    None where the reference takes the training micro-batches, as it must with 8-bit layers, which round by the batch.
     """
     if not recipe.stage_spec.reference or recipe.method_spec.bits == 8 or not training_tokens(recipe, step):
         return None

@@ -69,7 +69,7 @@ def steps(recipe: Recipe, rows: int | None) -> int | None:
 
 
 def step_seconds(recipe: Recipe, step: Step, passes: int, machine: Machine) -> float | None:
-    """Arithmetic over an assumed rate, for rows of full length. Communication is not counted."""
+    """Arithmetic over an assumed throughput, for rows of full length. Communication is not counted."""
     if machine.tflops is None or recipe.is_online:
         return None
     shape = step.shape

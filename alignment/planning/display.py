@@ -64,7 +64,7 @@ def _title(recipe: Recipe, plan: Plan) -> str:
 
 
 def _per(plan: Plan) -> str:
-    return "per rank" if plan.device == "cpu" else "per card"
+    return "per rank" if plan.device == "cpu" else "per GPU"
 
 
 def _batch(plan: Plan) -> str:
@@ -82,7 +82,7 @@ def _execution(plan: Plan) -> str:
         f"sharding {plan.sharding}" + (" with offload" if plan.offload else ""),
         plan.precision,
         plan.attention,
-        f"checkpointing {'on' if plan.checkpointing else 'off'}",
+        f"gradient checkpointing {'on' if plan.checkpointing else 'off'}",
         "shared prefixes" if plan.share_prefixes else "padded rows",
     ]
     return ", ".join(parts)
@@ -96,7 +96,7 @@ def _steps(recipe: Recipe, plan: Plan) -> str:
 
 def _time(plan: Plan) -> str:
     if plan.step_seconds is None:
-        return "no estimate without the card's speed; set hw.tflops"
+        return "no estimate without the GPU's speed; set hw.tflops"
     total = f", {_duration(plan.total_seconds)} in all" if plan.total_seconds else ""
     total += f", {plan.gpu_hours:,g} GPU-hours" if plan.gpu_hours else ""
     basis = "if every row is of full length" if plan.lengths == "full" else "from the lengths of the data"

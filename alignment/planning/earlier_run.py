@@ -22,7 +22,7 @@ def _local_origin(recipe: Recipe) -> Origin | None:
 
 
 def frozen_adapter_bytes(recipe: Recipe, compute: int = 4) -> int:
-    """An earlier adapter stays whole on every device, in the compute dtype. Full tuning merges it instead."""
+    """An earlier adapter stays whole on every device, in the compute dtype. Full fine-tuning merges it instead."""
     origin = _local_origin(recipe) if recipe.uses_adapter else None
     if origin is None or origin.adapter is None:
         return 0

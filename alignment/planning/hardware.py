@@ -1,4 +1,4 @@
-"""The devices that a plan is made for: a named card, the cards found here, or the processor."""
+"""The devices that a plan is made for: a named GPU, the GPUs found here, or the CPU."""
 
 import functools
 import os
@@ -32,7 +32,7 @@ SYSTEM_GIB = 3.0  # The operating system, where the GPU's memory is the host's.
 GATHERING_MARGIN_FACTOR = 1.5
 
 CORE_TFLOPS = 0.1  # An fp32 matrix product on one recent core.
-# The driver keeps some memory for itself and for error correction, so totals for one card differ by this much.
+# The driver keeps some memory for itself and for error correction, so totals for one GPU differ by this much.
 _SAME_MEMORY = 0.12
 
 
@@ -42,9 +42,9 @@ class Machine:
     device: str
     devices: int
     nodes: int
-    memory_gib: float  # One card's; on CPU the RAM of one node.
+    memory_gib: float  # One GPU's; on CPU the RAM of one node.
     compute_capability: float | None
-    tflops: float | None  # One card's; on CPU one node's.
+    tflops: float | None  # One GPU's; on CPU one node's.
     host_ram_gib: float | None
     margin: float
 
@@ -62,7 +62,7 @@ class Machine:
         return self.devices * self.nodes
 
     def ranks(self, sharding: str) -> int:
-        """The processes that share a step's rows. A device map gives all the cards to one."""
+        """The processes that share a step's rows. A device map gives all the GPUs to one."""
         return 1 if sharding == "device_map" else self.world_size
 
     @property
@@ -99,7 +99,7 @@ def resolve(hw: Hardware) -> Machine:
         return Machine(name, "cuda", hw.devices or 1, hw.nodes, *facts, hw.margin)
     if _wants_gpu(hw):
         raise UserError(
-            "hw.device=cuda, but no card is visible. `alignment doctor` says why; hw=cpu needs none. To plan for a GPU "
+            "hw.device=cuda, but no GPU is visible. `alignment doctor` says why; hw=cpu needs none. To plan for a GPU "
             "that is elsewhere, name it with hw=NAME, or give both hw.memory_gib and hw.compute_capability."
         )
     if hw.is_detected and (reason := why_no_gpu()):
@@ -114,7 +114,7 @@ def _wants_gpu(hw: Hardware) -> bool:
 
 
 def _detected(hw: Hardware, cards: list[host.Card]) -> Machine:
-    # Every rank does the same work, so among unlike cards the least of each fact decides.
+    # Every rank does the same work, so among unlike GPUs the least of each fact decides.
     used = cards[: hw.devices]
     smallest = min(used, key=lambda card: card.memory_gib)
     known = listed_as(smallest) or Hardware(name=smallest.name, memory_gib=smallest.memory_gib)
@@ -136,7 +136,7 @@ def why_no_gpu() -> str | None:
     if hidden := host.installed_cards():
         return f"CUDA_VISIBLE_DEVICES names none of this machine's {len(hidden)} GPUs"
     if shutil.which("nvidia-smi"):
-        return "nvidia-smi is installed but reports no card"
+        return "nvidia-smi is installed but reports no GPU"
     if maker := host.unsupported_gpu():
         return f"This machine's {maker} GPU is unsupported (only NVIDIA's are used)"
     return None
@@ -148,14 +148,14 @@ def _say_once(note: str) -> None:
 
 
 def shipped_cards() -> list[Hardware]:
-    """The cards in recipes/hw, smallest first."""
+    """The GPUs in recipes/hw, smallest first."""
     files = (shipped("recipes") / "hw").glob("*.yaml")
     described = [Hardware(name=path.stem, **yaml.safe_load(path.read_text())) for path in files]
     return sorted((hw for hw in described if hw.card), key=lambda hw: (hw.memory_gib, hw.name))
 
 
 def listed_as(card: host.Card) -> Hardware | None:
-    """The shipped file that describes this card."""
+    """The shipped file that describes this GPU."""
     for hw in shipped_cards() if card.memory_gib and not card.mig_uuid else []:
         if _matches(hw, card) and card.memory_gib <= (hw.memory_gib or 0) * (1 + _SAME_MEMORY):
             return hw
@@ -175,7 +175,7 @@ def has_card(hw: Hardware) -> bool:
         return True
     cards = host.visible_cards()
     if hw.is_detected:
-        # Without a card `auto` is the processor, but a count above 1 was meant for cards.
+        # Without a GPU `auto` is the CPU, but a count above 1 was meant for GPUs.
         return len(cards) >= (hw.devices or 1) or (not _wants_gpu(hw) and (hw.devices or 1) == 1)
     used = cards[: hw.devices or 1]
     return len(used) == (hw.devices or 1) and all(_matches(hw, card) for card in used)
@@ -199,7 +199,7 @@ def require_present(hw: Hardware) -> None:
     wanted = f"{hw.devices or 1} x " + ("GPU" if hw.is_detected else f"{hw.name} of {hw.memory_gib:.0f} GiB")
     instead = "hw=auto without hw.devices" if cards else "hw=cpu"
     raise UserError(
-        f"This machine has no such card: the recipe asks for {wanted}, and there is {found}. "
+        f"This machine has no such GPU: the recipe asks for {wanted}, and there is {found}. "
         f"Use {instead} to train on what is here, smoke=true to rehearse on a tiny model, "
         "or `alignment plan` to see what would run there."
     )

@@ -62,7 +62,7 @@ def moments(step: Step) -> list[Estimate]:
 
 
 def _forward_moments(step: Step) -> list[Estimate]:
-    """MeZO. Under a device map, the card with the most weights is taken to hold the head's work as well."""
+    """MeZO. Under a device map, the GPU with the most weights is taken to hold the head's work as well."""
     assert step.perturbation is not None
     first, *others = step.perturbation.layers_per_card
     layer = step.layer_bytes + (step.trainable_per_layer * step.adapter if step.rank else 0)
@@ -133,7 +133,7 @@ def _reference(step: Step) -> float:
 
 
 def _summed(step: Step) -> float:
-    """Bytes for one gradient where passes are added up."""
+    """Bytes for one gradient where it is accumulated over micro-batches."""
     return _FP32 if step.uses_deepspeed and step.sums_in_fp32 else step.trained
 
 
@@ -144,9 +144,9 @@ def _gradients(step: Step, share_done: float) -> float:
     if step.projection and step.projection.layerwise:
         # Each is dropped as it arrives, but that of a tied head waits for the embedding's.
         return step.head_parameters * step.trained if step.shape.tied_embeddings and share_done else 0
-    # Under FSDP this needs gradients to be reduced after every pass. Deferring that would keep them whole.
+    # Under FSDP this needs gradients to be reduced after every micro-batch. Deferring that would keep them whole.
     whole = step.trainable * _summed(step) / _state_split(step)
-    if step.sharding == "zero2":  # This pass's gradients are added to the earlier ones only when it ends.
+    if step.sharding == "zero2":  # This micro-batch's gradients are added to the earlier ones only when it ends.
         return whole * (step.accumulates + share_done)
     return whole if step.accumulates or step.sharding == "zero3" else whole * share_done
 
@@ -268,7 +268,7 @@ def _at_update(step: Step) -> dict[str, float]:
     updated = step.trainable / _state_split(step)
     if step.sharding == "zero3":
         updated = min(updated, _ZERO3_SUBGROUP)
-    # ZeRO-2 still holds the last pass's gradients beside their running sum when it copies that into one flat tensor.
+    # ZeRO-2 still holds the last micro-batch's gradients when it copies their running sum into one flat tensor.
     copies = 2 + step.accumulates if step.sharding == "zero2" else 1
     widened = updated * _FP32 if step.uses_deepspeed and _summed(step) < _FP32 else 0
     return {

@@ -31,7 +31,7 @@ def obstacle(recipe: Recipe, machine: Machine, sharding: str) -> str | None:
         if method.gradients:
             return "only method=mezo splits a model by device map; zero3 and fsdp split it for the others"
         if machine.is_cpu or machine.devices == 1 or machine.nodes > 1:
-            return "it needs several cards in one node"
+            return "it needs several GPUs in one node"
     if sharding in method.refused_strategies:
         return method.refused_strategies[sharding]
     if is_layerwise(recipe) and sharding != "none":
@@ -40,7 +40,7 @@ def obstacle(recipe: Recipe, machine: Machine, sharding: str) -> str | None:
 
 
 def layers_per_card(shape: Shape, cards: int) -> list[int]:
-    """The device map. The first card also holds all that is outside the layers, so it takes fewer of them."""
+    """The device map. The first GPU also holds all that is outside the layers, so it takes fewer of them."""
     layer = sum(each.size for each in listed_weights(shape, False) if each.layer == 0)
     outer = shape.parameters / layer - shape.layers
     first = min(max(round((shape.layers + outer) / cards - outer), 0), shape.layers)
@@ -64,7 +64,7 @@ def notes(recipe: Recipe, precision: str, sharding: str) -> list[str]:
             "stochastically, so that small ones still count."
         )
     if sharding == "device_map":
-        notes.append("One process splits the layers over the cards, which work in turn.")
+        notes.append("One process splits the layers over the GPUs, which work in turn.")
     if is_lora_after_dora(recipe):
         notes.append("The starting adapter is DoRA, so model/ will be a DoRA adapter too, which holds both stages.")
     return notes + recipe.method_spec.notes(recipe, precision, sharding)

@@ -98,7 +98,7 @@ def _check_vllm(recipe: Recipe, machine: Machine) -> None:
     online, shape = recipe.online, recipe.model.shape
     assert shape is not None
     if machine.is_cpu:
-        raise UserError("online.vllm=true needs a GPU. Leave it out, or choose a card with hw=.")
+        raise UserError("online.vllm=true needs a GPU. Leave it out, or name a GPU with hw=NAME.")
     if earlier_run.frozen_adapter_bytes(recipe):
         raise UserError(earlier_run.VLLM_AFTER_ADAPTER)
     weights = 2 * shape.parameters / recipe.trl.get("vllm_tensor_parallel_size", 1)
@@ -106,8 +106,8 @@ def _check_vllm(recipe: Recipe, machine: Machine) -> None:
     if not online.vllm_url and needed > online.vllm_memory:
         raised = f"Set online.vllm_memory={math.ceil(needed * 20) / 20:g} or more, or s" if needed < 0.9 else "S"
         raise UserError(
-            f"vLLM's own copy of the model takes {needed:.0%} of a card, and online.vllm_memory gives it "
-            f"{online.vllm_memory:.0%}. {raised}erve it on other cards with online.vllm_url."
+            f"vLLM's own copy of the model takes {needed:.0%} of a GPU, and online.vllm_memory gives it "
+            f"{online.vllm_memory:.0%}. {raised}erve it on other GPUs with online.vllm_url."
         )
 
 

@@ -13,8 +13,8 @@ class Plan:
     fits: bool
     method: str
     global_batch: int
-    micro_batch: int  # Rows of full length per pass on each device. A pair is one row.
-    accumulation: int  # Passes per optimizer step, at most.
+    micro_batch: int  # Rows of full length per micro-batch on each device. A pair is one row.
+    accumulation: int  # Micro-batches per optimizer step, at most.
     devices: int  # Per node.
     nodes: int
     sharding: str
@@ -45,14 +45,14 @@ class Plan:
     notes: list[str] = field(default_factory=list)  # Worth knowing, and no change to the experiment.
     refusal: str = ""  # Why nothing fits, and the nearest things that do.
     measured_peak_gib: float | None = None  # Filled in when training ends.
-    micro_batch_tokens: int | None = None  # The budget that a pass is filled to. None where `micro_batch` pins rows.
-    reference_tokens: int | None = None  # The same for the reference. None where it takes the training passes.
+    micro_batch_tokens: int | None = None  # A micro-batch is filled to this. None where `micro_batch` pins rows.
+    reference_tokens: int | None = None  # The same for the reference. None where it takes the training micro-batches.
     gpu_hours: float | None = None
     lengths: str = "full"  # Steps and time rest on `full` length, on lengths `estimated` from text, or `counted`.
 
     @property
     def world_size(self) -> int:
-        """The number of ranks. A device map gives all the cards to one."""
+        """The number of ranks. A device map gives all the GPUs to one."""
         return 1 if self.sharding == "device_map" else self.devices * self.nodes
 
     def to_dict(self) -> dict[str, Any]:

@@ -28,11 +28,11 @@ def explain(recipe: Recipe, machine: Machine, leanest: Trial, compose: Callable[
     checkpointing = "with" if choice.checkpointing else "without"
     why = _WHY_SO_MUCH.get(choice.strategy.sharding, "")
     if is_layerwise(recipe):
-        why = "Layer-wise GaLore keeps no gradients, so the whole global batch must go through in one pass."
+        why = "Layer-wise GaLore keeps no gradients, so the whole global batch must fit in one micro-batch."
     lines = [
         f"{recipe.stage} with method={recipe.method} does not fit on {machine.world_size} x {machine.card}. "
-        f"The leanest plan ({choice.strategy}, micro-batch {choice.micro_batch}, {checkpointing} checkpointing) "
-        f"{leanest.shortfall}.",
+        f"The leanest plan ({choice.strategy}, micro-batch {choice.micro_batch}, "
+        f"{checkpointing} gradient checkpointing) {leanest.shortfall}.",
         f"In GiB: {terms}. {why}".rstrip(),
     ]
     nearest = [
@@ -44,7 +44,7 @@ def explain(recipe: Recipe, machine: Machine, leanest: Trial, compose: Callable[
         *_larger_card(recipe, machine),
     ]
     if not nearest:
-        return "\n".join([*lines, "No single change makes it fit. Take a smaller model, or more and larger cards."])
+        return "\n".join([*lines, "No single change makes it fit. Take a smaller model, or more and larger GPUs."])
     return "\n".join([*lines, "Any one of these fits:", *(f"  {line}" for line in nearest)])
 
 
@@ -83,7 +83,7 @@ def _more_devices(recipe: Recipe, machine: Machine) -> Iterator[str]:
         if how := _fit(recipe, larger):
             keys = f"hw.devices={devices}" + (f" hw.nodes={nodes}" if nodes > 1 else "")
             more = larger.world_size - machine.world_size
-            yield f"{keys}: {more} more card{'s' if more > 1 else ''} ({how})"
+            yield f"{keys}: {more} more GPU{'s' if more > 1 else ''} ({how})"
             return
 
 
@@ -110,7 +110,7 @@ def _larger_card(recipe: Recipe, machine: Machine) -> Iterator[str]:
     for card in hardware.shipped_cards():
         devices, nodes = (1, 1) if machine.is_cpu else (machine.devices, machine.nodes)
         other = hardware.resolve(dataclasses.replace(card, devices=devices, nodes=nodes, margin=machine.margin))
-        if other.shares_host_memory:  # A whole small computer, and no card to put in this one.
+        if other.shares_host_memory:  # A whole small computer, and no GPU to put in this one.
             continue
         if (machine.is_cpu or other.memory_gib > machine.memory_gib) and (how := _fit(recipe, other)):
             yield f"hw={card.name} ({how})"

@@ -44,7 +44,7 @@ def weigh(recipe: Recipe, machine: Machine, choice: Choice) -> Trial:
     shortfall = None
     budget = machine.budget_gib(choice.strategy.sharding)
     if peak > budget:
-        each = "a rank" if machine.is_cpu else "a card"
+        each = "per rank" if machine.is_cpu else "per GPU"
         shortfall = f"needs {peak:.1f} GiB {each}, and {budget:.1f} can be used"
     elif machine.host_ram_gib is not None and ram > machine.host_ram_gib:
         shortfall = f"needs {ram:.1f} GiB of host RAM, and there is {machine.host_ram_gib:.1f}"
@@ -60,7 +60,7 @@ def micro_batches(recipe: Recipe, machine: Machine, sharding: str = "ddp") -> li
         return [min(recipe.hw.micro_batch, share)]
     tokens = budgets.most_tokens(recipe, machine)
     most = min(share, max(1, tokens // (recipe.train.max_length * sequences_per_row(recipe))))
-    # For each number of passes the smallest size that holds the step, and no ragged size that is near an even one.
+    # For each number of micro-batches, the smallest size that holds the step, but no ragged size near an even one.
     sizes = sorted(
         {-(-share // accumulation(recipe, machine, size, sharding)) for size in range(1, most + 1)}, reverse=True
     )
@@ -75,7 +75,7 @@ def checkpointing_options(recipe: Recipe) -> tuple[bool, ...]:
 
 
 def best_under(recipe: Recipe, machine: Machine, strategy: Strategy) -> Trial:
-    """Recomputation only where no micro-batch fits without it; then the largest micro-batch that fits."""
+    """Gradient checkpointing only where no micro-batch fits without it; then the largest micro-batch that fits."""
     *larger, smallest = micro_batches(recipe, machine, strategy.sharding)
     for checkpointing in checkpointing_options(recipe):
         leanest = weigh(recipe, machine, Choice(strategy, checkpointing, smallest))
@@ -101,13 +101,13 @@ def _why_lost(trial: Trial, best: Trial) -> str:
         return trial.shortfall
     strategy, winner = trial.choice.strategy, best.choice.strategy
     if strategy.offload and not winner.offload:
-        cost = "moves state between card and host at every step"
+        cost = "moves state between GPU and host at every step"
     elif strategy.sharding == "device_map":
-        cost = "keeps one card busy at a time"
+        cost = "keeps one GPU busy at a time"
     elif strategy.sharding == "zero2":
-        cost = "exchanges gradients at every pass, not once a step"
+        cost = "exchanges gradients after every micro-batch, not once a step"
     elif winner.sharding == "zero3":
         cost = "communicates no less than zero3, which comes first"
     else:
-        cost = "gathers the weights at every pass"
+        cost = "gathers the weights for every micro-batch"
     return f"fits in {trial.peak_gib:.1f} GiB, but {cost}"

@@ -1,4 +1,4 @@
-"""What follows from the card alone: compute dtype, attention kernel, and which methods and strategies can run."""
+"""What follows from the GPU alone: compute dtype, attention kernel, and which methods and strategies can run."""
 
 from dataclasses import dataclass
 
@@ -91,7 +91,7 @@ def shares_prefixes(recipe: Recipe) -> bool:
 
 
 def method_obstacle(method: str, machine: Machine) -> str | None:
-    """Why this card cannot run the method at any size, and what to use."""
+    """Why this GPU cannot run the method at any size, and what to use."""
     needs = METHODS[method].needs
     if machine.is_cpu or not needs or machine.reaches(needs[0]):
         return None

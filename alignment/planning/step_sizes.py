@@ -77,7 +77,7 @@ class Perturbation:
 @dataclass(frozen=True)
 class Step:
     shape: Shape
-    sequences: int  # In one pass on one device.
+    sequences: int  # In one micro-batch on one device.
     length: int
     device: str = "cuda"
 
@@ -97,7 +97,7 @@ class Step:
 
     optimizer_state: float = 8  # Per trained parameter.
     optimizer_scratch: float = 0  # Per trained parameter, during the update only.
-    accumulates: bool = True  # Gradients of earlier passes are held during this one.
+    accumulates: bool = True  # Gradients of earlier micro-batches are held during this one.
     checkpointing: bool = False
     fused_layers: bool = False  # The norms and adapters of alignment.models.fused, which keep less.
     head: str = "chunked"  # chunked (ours), tiled (TRL's), full (every logit at once) or score (no vocabulary).
@@ -109,8 +109,8 @@ class Step:
     sharding: str = "none"
     world_size: int = 1
     offload: bool = False
-    loads_whole: bool = False  # Whether each card holds all the weights for a moment, before they are split.
-    sums_in_fp32: bool = False  # Whether DeepSpeed adds up the passes of a step in fp32.
+    loads_whole: bool = False  # Whether each GPU holds all the weights for a moment, before they are split.
+    sums_in_fp32: bool = False  # Whether DeepSpeed adds up the micro-batches of a step in fp32.
     bucket: float = 0  # Elements in DeepSpeed's gradient bucket.
 
     # What other programs do and this one does not. Only the comparison with published runs sets these.

@@ -88,12 +88,12 @@ def installed(python: str = sys.executable) -> TorchBuild | None:
 
 
 def has_kernels(architectures: tuple[str, ...], capability: float) -> bool:
-    """A binary serves later minor versions of its own generation; PTX (`compute_`) serves every later card."""
+    """A binary serves later minor versions of its own generation; PTX (`compute_`) serves every later GPU."""
     card = round(capability * 10)
     for name in architectures:
         kind, _, number = name.partition("_")
         built = int(number.rstrip("af"))
-        if number.endswith("a"):  # Built for exactly one card.
+        if number.endswith("a"):  # Built for exactly one GPU.
             if built == card:
                 return True
         elif built <= card and (kind == "compute" or built // 10 == card // 10):
@@ -108,7 +108,7 @@ def fault(build: TorchBuild | None, cards: Sequence[Card]) -> str | None:
     if not cards:
         return None
     if not build.cuda:
-        return f"{build}, cannot use the cards"
+        return f"{build}, cannot use the GPUs"
     if not build.starts_cuda:
         said = f" ({build.failure.split('. ')[0].rstrip('.')})" if build.failure else ""
         return f"{build}, cannot start CUDA with driver {cards[0].driver}{said}"

@@ -46,7 +46,7 @@ def optimizer_state(name: str, embedding: bool = False) -> float:
 
 
 def optimizer_scratch(name: str, machine: Machine) -> float:
-    """On a card, torch's unfused optimizers update all parameters at once, through one fp32 temporary."""
+    """On a GPU, torch's unfused optimizers update all parameters at once, through one fp32 temporary."""
     return 4 if name in ("adamw_torch", "rmsprop", "adagrad") and not machine.is_cpu else 0
 
 
@@ -65,7 +65,7 @@ def _targets(recipe: Recipe) -> tuple[str, ...] | None:
 
 
 def build_step(recipe: Recipe, machine: Machine, choice: Choice) -> Step:
-    """The worst case: every sequence of a pass is as long as allowed, and none shares a token with another."""
+    """The worst case: every sequence of a micro-batch is as long as allowed, and none shares a token with another."""
     assert recipe.model.shape is not None
     compute = 4 if settings.precision(recipe, machine) == "fp32" else 2
     deepspeed = choice.strategy.sharding.startswith("zero")

@@ -1,4 +1,4 @@
-"""The `hw.*` keys: facts about a card, how many there are, and the parts of the plan that are pinned."""
+"""The `hw.*` keys: facts about a GPU, how many there are, and the parts of the plan that are pinned."""
 
 from dataclasses import dataclass
 
@@ -12,15 +12,15 @@ ATTENTIONS = ("sdpa", "flash_attention_2")
 @dataclass
 class Hardware:
     name: str = "auto"  # The chosen file in recipes/hw.
-    devices: int | None = None  # Cards per node, or ranks on CPU. Default: every visible card for `auto`, else 1.
+    devices: int | None = None  # GPUs per node, or ranks on CPU. Default: every visible GPU for `auto`, else 1.
     nodes: int = 1  # Machines.
     node_rank: int | None = None  # This machine's number, when several are started by hand.
     address: str | None = None  # Host name of node 0, when several are started by hand.
     port: int | None = None  # Port on node 0. Default on one node: a free one.
 
-    device: str | None = None  # cpu or cuda. Default: cuda for a named card, and what is found for `auto`.
-    card: str | None = None  # Words in the name that nvidia-smi gives the card, such as `RTX 4090`.
-    memory_gib: float | None = None  # One card's total memory, or on CPU the RAM. Lower it for a card that is shared.
+    device: str | None = None  # cpu or cuda. Default: cuda for a named GPU, and what is found for `auto`.
+    card: str | None = None  # Words in the name that nvidia-smi gives the GPU, such as `RTX 4090`.
+    memory_gib: float | None = None  # One GPU's total memory, or on CPU the RAM. Lower it for a GPU that is shared.
     compute_capability: float | None = None  # Decides bf16 and flash-attn (8.0), 8-bit (7.5) and 4-bit weights (6.0).
     tflops: float | None = None  # Dense half-precision peak. Only the time estimate uses it.
     host_ram_gib: float | None = None  # RAM of one node. Default: this machine's for `auto`, else not checked.
@@ -30,7 +30,7 @@ class Hardware:
     sharding: str | None = None  # none, ddp, zero2, zero3 or fsdp; for method=mezo also device_map.
     offload: bool | None = None  # Keep in host RAM: ZeRO's optimizer state, zero3's weights, fsdp's 4-bit weights.
     precision: str | None = None  # fp32, bf16 or fp16.
-    checkpointing: bool | None = None  # Recompute activations in the backward pass.
+    checkpointing: bool | None = None  # Gradient checkpointing: recompute activations in the backward pass.
     attention: str | None = None  # sdpa (torch's own kernels) or flash_attention_2.
     share_prefixes: bool = True  # Skip padding and compute common prefixes once.
 
@@ -40,7 +40,7 @@ class Hardware:
 
     @property
     def is_detected(self) -> bool:
-        """Whether the facts come from this machine rather than from a card's file."""
+        """Whether the facts come from this machine rather than from a GPU's file."""
         return self.name == "auto" and not self.is_cpu
 
 
@@ -66,6 +66,6 @@ def check_hardware(hw: Hardware) -> None:
         raise UserError(f"hw.port must be from 1 to 65535, not {hw.port}.")
     if not hw.is_cpu and not hw.is_detected and (hw.memory_gib is None or hw.compute_capability is None):
         raise UserError(
-            f"hw={hw.name} does not describe a card: its file needs memory_gib and compute_capability. "
+            f"hw={hw.name} does not describe a GPU: its file needs memory_gib and compute_capability. "
             "`nvidia-smi --query-gpu=memory.total,compute_cap --format=csv` prints both, the memory in MiB."
         )

@@ -55,7 +55,7 @@ class Layers:
         values = _settled(staged, sized, expand(_defaults(groups, METHODS, method)), source, model, hardware)
         user = [_settled(expand(layer)) for layer in self.user]
         values = _yielding(merged(values, published), merged(*user), bool(self.overlay))
-        # A published rate may stand in the size's file, and holds whatever weights the user starts from.
+        # A published learning rate may stand in the size's file, and holds whatever weights the user starts from.
         parameters = (values.get("model", {}).get("shape") or {}).get("parameters") if self.overlay else None
         for layer in user:
             values = _apply(values, layer)
@@ -111,7 +111,7 @@ def _blocks(layer: Layer, kind: str, known: list[str]) -> Layer:
 
 
 def _settled(*layers: Layer) -> Layer:
-    """A method's own values go on top, since the rates of sizes and models were not chosen with it in mind."""
+    """A method's own values go on top, since the learning rates of sizes and models were not chosen for it."""
     values = merged(*layers)
     own = values.pop("methods", {})
     return merged(values, own)

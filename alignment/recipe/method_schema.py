@@ -24,7 +24,7 @@ class Galore:
     scale: float = 2.0  # Multiplies the update of a projected matrix.
     targets: list[str] | None = None  # Matrices to project, named as in `freeze.modules`. Default: all in the layers.
     svd: str = "exact"  # exact, or randomized, which is much faster on large matrices.
-    layerwise: bool = False  # Update each matrix as its gradient arrives. One device, one pass a step, no clipping.
+    layerwise: bool = False  # Update each matrix as its gradient arrives. One device, no accumulation or clipping.
 
 
 @dataclass

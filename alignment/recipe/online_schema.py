@@ -16,6 +16,6 @@ class Online:
     top_p: float = 1.0  # Sample from the likeliest tokens that together have this probability.
     top_k: int = 0  # Sample from this many of the likeliest tokens; 0 is all.
     accept_changed_reward: bool = False  # Resume although the reward's file or weights have changed; a deviation.
-    vllm: bool = False  # Sample with vLLM, on the training cards unless `vllm_url` is set.
-    vllm_memory: float = 0.3  # The share of each training card that vLLM takes.
-    vllm_url: str | None = None  # The address of a `vllm serve` that runs on other cards.
+    vllm: bool = False  # Sample with vLLM, on the training GPUs unless `vllm_url` is set.
+    vllm_memory: float = 0.3  # The share of each training GPU that vLLM takes.
+    vllm_url: str | None = None  # The address of a `vllm serve` that runs on other GPUs.

@@ -58,7 +58,7 @@ def measure(run: Run, recipe: Recipe, plan: Plan, held: HeldOut) -> dict[str, An
             return _Evaluation(run, recipe, plan, held).result()
     except torch.OutOfMemoryError:
         pass
-    skipped = "the model does not fit on one node's cards"
+    skipped = "the model does not fit on one node's GPUs"
     reason = f"There is no evaluation: {skipped}. Run `alignment eval` on a larger machine."
     return {"stage": recipe.stage, "rows": 0, "skipped": skipped, "verdict": "inconclusive", "reason": reason}
 

@@ -50,7 +50,7 @@ def _export(run: Run, destination: Path, dtype: str, tolerance: float | None) ->
         raise UserError(f"An export needs {needed:.0f} GiB of RAM, for the model in fp32. Run it on a larger machine.")
     inputs = stored_inputs(run)
     plan = Plan.of(run)
-    # Cards that trained an adapter seldom hold its base in fp32.
+    # GPUs that trained an adapter seldom hold its base in fp32.
     plan = dataclasses.replace(plan, device="cpu", sharding="none", attention="sdpa", precision="fp32")
     rows, reward = _probe_rows(inputs), recipe.stage_spec.is_scorer
 

@@ -206,7 +206,7 @@ def _train_replanning(run: Run, recipe: Recipe, plan: Plan) -> None:
                 leaner = smaller(recipe, leaner)
             if leaner is None:
                 raise RunFailed(
-                    f"Out of memory ({error}). Check that nothing else uses the cards, then raise hw.margin, lower "
+                    f"Out of memory ({error}). Check that nothing else uses the GPUs, then raise hw.margin, lower "
                     "train.max_length or choose a leaner method."
                 ) from None
         # Outside the handler, whose traceback holds the failed model.

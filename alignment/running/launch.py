@@ -66,7 +66,7 @@ def command(run: Run, plan: Plan, hw: Hardware) -> list[str]:
         *("--main_process_ip", hw.address or "127.0.0.1", "--main_process_port", str(port)),
         *("--rdzv_conf", f"timeout={_MEETING_SECONDS}"),
         *("--mixed_precision", "no" if plan.precision == "fp32" else plan.precision),
-        # Without this, accelerate would hand every card of the machine to the ranks.
+        # Without this, accelerate would hand every GPU of the machine to the ranks.
         *(("--gpu_ids", os.environ["CUDA_VISIBLE_DEVICES"]) if os.environ.get("CUDA_VISIBLE_DEVICES") else ()),
         *("--module", WORKER, str(run.folder)),
     ]

@@ -1,4 +1,4 @@
-"""Which rows make each optimizer step, and how a step is dealt out to ranks and passes.
+"""Which rows make each optimizer step, and how a step is dealt out to ranks and micro-batches.
 
 The first depends on the recipe alone. Only the second knows the hardware, and it does not change the step's gradient.
 """
@@ -48,9 +48,9 @@ def _order(rows: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def deal(lengths: Sequence[int], micro_batch: int, ranks: int, passes: int) -> list[list[list[int]]]:
-    """Indices into `lengths`, by rank and then pass. A pass with none is a filler.
+    """Indices into `lengths`, by rank and then micro-batch. A micro-batch with none is a filler.
 
-    The longest rows go first, each to the lightest pass with room. That evens out the ranks' work and memory.
+    The longest rows go first, each to the lightest micro-batch with room. That evens out the ranks' work and memory.
     """
     used = min(len(lengths), ranks * math.ceil(len(lengths) / (micro_batch * ranks)))
     slots: list[list[int]] = [[] for _ in range(ranks * passes)]

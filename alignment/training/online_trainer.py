@@ -1,7 +1,7 @@
 """What RLOO and GRPO share: sample from the policy, reward the samples, and train once on them.
 
-A row is a prompt, and its samples stay together in one pass, where they share its computation. Each sample is seeded
-by its step and its place in the step, and advantages are taken over the whole step, so neither knows the hardware.
+A row is a prompt, and its samples stay together in one micro-batch, where they share its computation. Each sample is
+seeded by its step and its place in it, and advantages are taken over the whole step, so neither knows the hardware.
 """
 
 import math
@@ -66,7 +66,7 @@ class OnlineTrainer(StepTrainer):
         return {
             "beta": recipe.loss.beta,
             "num_generations": online.samples_per_prompt,
-            # TRL wants whole groups. Passes are sized by the plan, not by this field.
+            # TRL wants whole groups. Micro-batches are sized by the plan, not by this field.
             "per_device_train_batch_size": online.samples_per_prompt,
             "max_completion_length": online.max_new_tokens,
             "temperature": online.temperature,
@@ -105,7 +105,7 @@ class OnlineTrainer(StepTrainer):
         return Size.of(len(row["prompt_ids"]), [limit] * self.recipe.online.samples_per_prompt)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        with without_cudnn():  # Passes over samples are not padded to round lengths.
+        with without_cudnn():  # Micro-batches of samples are not padded to round lengths.
             return super().train(*args, **kwargs)
 
     def step_batches(self, step: int) -> list[dict[str, Any]]:
@@ -191,7 +191,7 @@ class OnlineTrainer(StepTrainer):
             raise RunFailed(f"Nothing is learned: in {step + 1} step(s), {cause}. {cure}")
         ranks.say(f"In this rehearsal, {cause}. That may be only because its model is random.")
 
-    # Passes.
+    # Micro-batches.
 
     def scores(self, model: nn.Module, samples: list[Sample], **options: Any) -> Any:
         if self.fast:  # TRL's head was given the temperature when it was installed.

@@ -11,7 +11,7 @@ from alignment.training.trainer import StepTrainer
 
 
 def try_worst_case(trainer: StepTrainer) -> None:
-    """The fullest pass that a step of the longest rows would make. It leaves no trace."""
+    """The fullest micro-batch that a step of the longest rows would make. It leaves no trace."""
     counted = counted_lengths(trainer.rows)
     lengths = counted.prompts + counted.answers.sum(1)
     rows = [trainer.rows[int(index)] for index in np.argsort(-lengths)[: trainer.plan.global_batch]]
@@ -23,7 +23,7 @@ def try_worst_case(trainer: StepTrainer) -> None:
 
 
 def peak_gib(device: str) -> float:
-    """Allocated tensors on this process's fullest card; the whole process on CPU."""
+    """Allocated tensors on this process's fullest GPU; the whole process on CPU."""
     if device == "cuda":
         return max(map(torch.cuda.max_memory_allocated, range(torch.cuda.device_count()))) / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)

@@ -46,7 +46,7 @@ def reference_log_probs(
 ) -> dict[str, float]:
     """The log-probability of every answer in `batches()`, by key. Every rank must call this.
 
-    A batch is computed whole or not at all, so a pass that was killed and taken up again gives the same bits.
+    A batch is computed whole or not at all, so a reference pass that was killed and resumed gives the same bits.
     Once `stop_file` exists, what is known is kept and Stopped is raised. With a cure, an overflow fails at once.
     """
     known = ranks.from_main(_read(folder) if ranks.is_main() else {})
@@ -63,7 +63,7 @@ def reference_log_probs(
     pending = (batch for index, batch in enumerate(batches()) if index in missing)
     rounds = -(-len(missing) // ranks.world_size())
     for batch in tqdm(_own_share(pending, rounds), "reference", rounds, leave=False, disable=not ranks.is_main()):
-        # A rank with nothing left still makes a pass, since sharded weights are gathered by all ranks together.
+        # A rank with nothing left still runs a forward pass, since sharded weights are gathered by all ranks together.
         values = score(batch or [Answer.after([0], [0])])
         own = {answer.key: value for answer, value in zip(batch, values, strict=False)}
         results, stops = zip(*ranks.gather((own, stop_file is not None and stop_file.exists())), strict=True)

@@ -79,7 +79,7 @@ def token_scores(model: nn.Module, samples: list[Sample], device: torch.device, 
     """Log-probabilities and entropies as [samples, longest sample], with zeros after a sample's end.
 
     TRL would pad prompts on the left and give no positions, which shifts them in a model such as GPT-2 by an amount
-    that depends on the other rows of the pass.
+    that depends on the other rows of the micro-batch.
     """
     ids = padded([[*sample.prompt, *sample.ids] for sample in samples], device)
     starts = torch.tensor([[len(sample.prompt)] for sample in samples], device=device)

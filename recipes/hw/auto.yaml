@@ -1,2 +1,2 @@
-# The visible cards, as nvidia-smi reports them; the processor when there is none.
+# The visible GPUs, as nvidia-smi reports them; the CPU when there is none.
 device: null

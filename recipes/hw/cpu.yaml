@@ -1,2 +1,2 @@
-# The processor, planned against this machine's RAM. With hw.devices=2, two ranks share that RAM.
+# The CPU, planned against this machine's RAM. With hw.devices=2, two ranks share that RAM.
 device: cpu

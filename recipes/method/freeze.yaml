@@ -1,3 +1,3 @@
 # @package _global_
-# Only the last layers, or the modules that you name, train. The rates are those of full tuning.
+# Only the last layers, or the modules that you name, train. The learning rates are those of full fine-tuning.
 method: freeze

@@ -50,7 +50,7 @@ def test_a_build_without_kernels_for_the_v100(examine):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (TorchBuild("2.13.0+cpu", None, (), False), "cannot use the cards"),
+        (TorchBuild("2.13.0+cpu", None, (), False), "cannot use the GPUs"),
         (TorchBuild("2.13.0", "13.0", (), False), "update the driver"),
         (None, "cannot be imported"),
     ],
@@ -72,7 +72,7 @@ def test_an_installed_package_that_fails_is_a_problem(examine, packages, package
 def test_a_driver_that_does_not_answer(examine):
     text, well = examine(status=9)
     assert not well
-    assert "reports no card" in text
+    assert "reports no GPU" in text
 
 
 def test_a_probe_reports_the_last_line_of_the_failure(monkeypatch):

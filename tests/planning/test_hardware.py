@@ -83,7 +83,7 @@ def test_without_a_working_driver_auto_is_the_processor(cards):
     machine = hardware.resolve(Hardware())
     assert (machine.device, machine.devices, machine.memory_gib) == ("cpu", 1, host.ram_gib())
     hardware.require_present(Hardware())
-    with pytest.raises(UserError, match="no card is visible"):
+    with pytest.raises(UserError, match="no GPU is visible"):
         hardware.resolve(Hardware(device="cuda"))
 
 

@@ -1,4 +1,4 @@
-"""Partial tuning. models/subset.py picks the weights; this keeps the backward pass out of the layers below them."""
+"""Partial fine-tuning. models/subset.py picks the weights; this keeps the backward pass out of lower layers."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from alignment.training.trainer import StepTrainer
 
 class FreezeSteps(StepTrainer):
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        # Checkpointing has just asked for the embeddings' gradient, which only its reentrant form needs.
+        # Gradient checkpointing has just asked for the embeddings' gradient, which only its reentrant form needs.
         if not (self.args.activation_checkpointing_kwargs or {}).get("use_reentrant"):
             self.model.disable_input_require_grads()
         return super().create_optimizer(*args, **kwargs)

@@ -78,7 +78,7 @@ class _Projector(GaLoreProjector):
         # As a view it would keep the whole factor alive.
         basis = basis.clone(memory_format=torch.contiguous_format)
         if ranks.world_size() > 1:
-            dist.broadcast(basis, 0)  # Unlike cards may disagree on a singular vector's sign.
+            dist.broadcast(basis, 0)  # Unlike GPUs may disagree on a singular vector's sign.
         self.done()
         return basis
 
@@ -181,7 +181,7 @@ class GaloreSteps(StepTrainer):
     def create_optimizer(self, model: Any = None) -> Any:
         self.optimizer = self.galore = Galore(self.decay_groups(), self)
         if self.recipe.galore.layerwise:
-            # A trial pass is not the end of a step.
+            # A trial micro-batch is not the end of a step.
             self.galore.update_as_gradients_arrive(lambda: self.accelerator.sync_gradients)
         return self.galore
 

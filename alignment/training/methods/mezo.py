@@ -1,6 +1,6 @@
 """MeZO (Malladi et al., 2023): the slope of the loss along random noise, from two forward passes, and a step along it.
 
-The noise depends on the seed and the step alone. So passes and ranks share it, add up their losses, and exchange
+The noise depends on the seed and the step alone. So micro-batches and ranks share it, add up their losses, and exchange
 nothing else; and a checkpoint needs only the weights.
 """
 
@@ -72,7 +72,7 @@ class MezoSteps(StepTrainer):
             self._loss([batch])
 
     def training_step(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
-        """Waits for the step's last pass, so that the tables are perturbed twice a step and not twice a pass."""
+        """Waits for the step's last micro-batch, so that the tables are perturbed only twice a step."""
         self._waiting.append(inputs)
         if self.accelerator.sync_gradients:
             batches, self._waiting = self._waiting, []

@@ -1,6 +1,6 @@
 """One step's random numbers for every weight, the same on any device, and never stored at the weights' size.
 
-A card's own generator gives other numbers than another card's or the processor's. So the host draws one small table
+A GPU's own generator gives other numbers than another GPU's or the CPU's. So the host draws one small table
 for the step, and each block of a weight takes a slice of it, at a random offset and with a random sign. Elements are
 standard normal and uncorrelated, which is all that an unbiased estimate needs.
 """
