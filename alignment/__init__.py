@@ -6,7 +6,7 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from alignment.moves import Moves
+from alignment.moves import Moves, moved
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,7 +25,7 @@ else:
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
-            raise AttributeError(f"module 'alignment' has no attribute '{name}'")
+            return moved(__name__, name)
         return getattr(importlib.import_module("alignment.api"), name)
 
     def __dir__() -> list[str]:

@@ -63,8 +63,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     for family in (training, previewing, checking, judging, run_results):
         family.register(Commands(subparsers))
     completion.complete(parser)
-    if len(argv) == 2 and argv[0] in ("-sc", "--shell-completion"):
-        return argparse.Namespace(run=lambda args: print(completion.script(argv[1])))
+    if asked := re.fullmatch("(?:-sc|--shell-completion)[ =](.*)", " ".join(argv)):
+        return argparse.Namespace(run=lambda args: print(completion.script(asked[1])))
 
     if argv and not argv[0].startswith("-") and argv[0] not in subparsers.choices:
         stage = next((name for name, each in STAGES.items() if argv[0].lower() in set(each.losses) - {*STAGES}), None)

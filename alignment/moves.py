@@ -1,11 +1,12 @@
 """Where released modules and names are now. Their old import paths go on working through these two tables."""
 
+import functools
 import importlib
 import importlib.abc
 import importlib.util
 import sys
 from collections.abc import Callable
-from types import CodeType, ModuleType
+from types import CodeType, MappingProxyType, ModuleType
 from typing import Any
 
 MODULES = {
@@ -77,10 +78,10 @@ class Moves(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> Any:
         if name in MODULES:
             return importlib.util.spec_from_loader(name, self)
-        if name in NAMES:
+        if name in NAMES or any(old.rpartition(".")[0] == name for old in MODULES):
             others = (finder.find_spec(name, path, target) for finder in sys.meta_path if not isinstance(finder, Moves))
             if spec := next(filter(None, others), None):
-                spec.loader.create_module = lambda spec: _WithMovedNames(spec.name)  # type: ignore[union-attr,method-assign]
+                spec.loader.create_module = _with_moved_names  # type: ignore[union-attr,method-assign]
             return spec
         return None
 
@@ -92,8 +93,20 @@ class Moves(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return spec.loader.get_code(spec.name)
 
 
-class _WithMovedNames(ModuleType):
-    def __getattr__(self, name: str) -> Any:
-        if (now := NAMES[self.__name__].get(name)) is None:
-            raise AttributeError(f"module '{self.__name__}' has no attribute '{name}'")
-        return now() if callable(now) else _at(now, name)
+def _with_moved_names(spec: Any) -> ModuleType:
+    module = ModuleType(spec.name)
+    vars(module)["__getattr__"] = functools.partial(moved, spec.name)
+    return module
+
+
+def moved(module: str, name: str) -> Any:
+    """An attribute that a module no longer has itself. A table is read-only, since a change to it would be lost."""
+    names = NAMES.get(module, {})
+    if f"{module}.{name}" in MODULES:
+        return importlib.import_module(f"{module}.{name}")
+    if name == "__all__" and names:
+        return [*(own for own in vars(sys.modules[module]) if not own.startswith("_")), *names]
+    if name not in names:
+        raise AttributeError(f"module '{module}' has no attribute '{name}'")
+    value = now() if callable(now := names[name]) else _at(now, name)
+    return MappingProxyType(value) if isinstance(value, dict) else value

@@ -34,6 +34,10 @@ def add_recipe(sub: Parser) -> None:
     add_config_dirs(sub)
     sub.add_argument("overrides", nargs="*", metavar="key=value", help="such as model=zephyr train.lr=1e-6")
     sub.add_argument("--recipe", "--config-name", "-cn", metavar="FILE", help="a YAML file of choices and keys")
+
+
+def add_hydra_flags(sub: Parser) -> None:
+    """For a command that composes one recipe, as it was asked for."""
     sub.add_argument("--cfg", "-c", choices=["job", "hydra", "all"], help="print the composed recipe, and do no more")
     sub.add_argument("--resolve", action="store_true", help="with --cfg: show the values of ${...} references")
     sub.add_argument("--package", "-p", metavar="KEY", help="with --cfg: show one section, such as train")

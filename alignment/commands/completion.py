@@ -17,7 +17,16 @@ def complete(parser: argparse.ArgumentParser) -> None:
     if "_ARGCOMPLETE" in os.environ:
         import argcomplete
 
-        argcomplete.autocomplete(parser, always_complete_options=False, default_completer=_words)  # type: ignore[arg-type]
+        class Finder(argcomplete.CompletionFinder):
+            def collect_completions(self, active_parsers: Any, parsed_args: Any, cword_prefix: str) -> list[str]:
+                found = super().collect_completions(active_parsers, parsed_args, cword_prefix)
+                if found or "config_dir" not in parsed_args:
+                    return found
+                # To argparse the overrides end at the first flag, though we take them on either side of it.
+                words = _words(cword_prefix, argparse.Action([], "overrides"), parsed_args)
+                return [word for word in words if word.startswith(cword_prefix)]
+
+        Finder()(parser, always_complete_options=False, default_completer=_words)  # type: ignore[arg-type]
 
 
 def script(asked: str) -> str:

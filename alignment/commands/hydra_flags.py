@@ -15,6 +15,8 @@ from alignment.specs import AUTO
 
 
 def explain(args: argparse.Namespace) -> None:
+    if getattr(args, "multirun", False):
+        raise UserError("--cfg and --info describe one run. Remove --multirun, and give each key one value.")
     request = request_of(args)
     if args.info in ("searchpath", "all"):
         print("Search path, first to last:", *Groups(request.config_dirs).folders, sep="\n  ")

@@ -12,6 +12,7 @@ from alignment.commands.arguments import (
     Handler,
     Parser,
     add_config_dirs,
+    add_hydra_flags,
     add_json,
     add_multirun,
     add_recipe,
@@ -27,6 +28,7 @@ def register(commands: Commands) -> None:
         sub = commands.add(name, run, text)
         sub.add_argument("stage", metavar="STAGE", help=", ".join(STAGES))
         add_recipe(sub)
+        add_hydra_flags(sub)
         return sub
 
     add_json(sub := composing("plan", _plans, "say what would run and whether it fits"))

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from alignment import api
-from alignment.commands.arguments import Commands, add_multirun, add_recipe, request_of
+from alignment.commands.arguments import Commands, add_hydra_flags, add_multirun, add_recipe, request_of
 from alignment.specs import STAGES
 
 
@@ -13,6 +13,7 @@ def register(commands: Commands) -> None:
         sub = commands.add(stage, _train, STAGES[stage].summary)
         sub.set_defaults(stage=stage)
         add_recipe(sub)
+        add_hydra_flags(sub)
         add_multirun(sub)
         sub.add_argument("--slurm", type=Path, metavar="FILE", help="write a script for sbatch instead of training")
     sub = commands.add("pipeline", _pipeline, "train a model's stages one after another; dpo.KEY=value reaches one")

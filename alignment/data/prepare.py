@@ -106,6 +106,7 @@ def _cache_key(recipe: Recipe, chat: Chat, parts: list[Part]) -> str:
             [hashlib.sha256(file.read_bytes()).hexdigest() for file in sorted(Path(__file__).parent.glob("*.py"))],
             [version("transformers"), version("tokenizers")],
             [part.identity for part in parts],
+            [recipe.stage_spec.rows, recipe.stage_spec.head],
             [recipe.stage, dataclasses.asdict(recipe.data), recipe.loss.desirable_weight],
             [recipe.loss.undesirable_weight, train.max_length, train.max_prompt_length, train.packing],
             [train.assistant_only, train.seed, recipe.is_online and recipe.online.max_new_tokens],

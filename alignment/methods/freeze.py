@@ -60,6 +60,6 @@ FREEZE = _Freeze(
     name="freeze",
     trains=Trains.CHOSEN,
     mixin="alignment.training.methods.freeze:FreezeSteps",
-    sections=("freeze",),
+    section="freeze",
     leaner=("lora", "qlora"),
 )

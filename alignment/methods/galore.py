@@ -129,7 +129,7 @@ GALORE = _Galore(
     trains=Trains.ALL,
     mixin="alignment.training.methods.galore:GaloreSteps",
     half_weights=True,
-    sections=("galore",),
+    section="galore",
     refused_strategies=dict.fromkeys(
         SHARDED, "method=galore needs each gradient whole for its SVD; hw.sharding=ddp uses several GPUs"
     ),

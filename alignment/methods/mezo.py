@@ -68,7 +68,7 @@ MEZO = _Mezo(
     mixin="alignment.training.methods.mezo:MezoSteps",
     half_weights=True,
     gradients=False,
-    sections=("mezo",),
+    section="mezo",
     refused_strategies=dict.fromkeys(
         SHARDED,
         "method=mezo has no gradients or optimizer state to shard, and needs its weights whole; "

@@ -11,6 +11,7 @@ from alignment.recipe.schema import Recipe
 # The share of the arithmetic peak that a step is assumed to reach. Round figures, not measurements.
 _UTILIZATION = {"cuda": 0.35, "cpu": 0.7}
 _FP32_SHARE_OF_PEAK = 1 / 8  # Without tensor cores.
+_SLOWDOWN_BY_BITS = {None: 1.0, 4: 1.3, 8: 2.0}
 _OFFLOAD_SLOWDOWN = 2.0
 
 # malloc keeps freed tensors' pages and cannot always reuse them. docs/memory.md has the measurements.
@@ -89,6 +90,6 @@ def step_seconds(recipe: Recipe, step: Step, passes: int, machine: Machine) -> f
         rate /= machine.devices
     elif step.compute == 4:
         rate *= _FP32_SHARE_OF_PEAK
-    slowdown = recipe.method_spec.slowdown * (_OFFLOAD_SLOWDOWN if step.offload else 1.0)
+    slowdown = _SLOWDOWN_BY_BITS[recipe.method_spec.bits] * (_OFFLOAD_SLOWDOWN if step.offload else 1.0)
     norms = 2 * again * step.rank * passes * (1 + step.checkpointing)
     return (forward * (work + reference_passes) + norms) * slowdown / rate

@@ -92,7 +92,11 @@ def shares_prefixes(recipe: Recipe) -> bool:
 
 def method_obstacle(method: str, machine: Machine) -> str | None:
     """Why this GPU cannot run the method at any size, and what to use."""
-    needs = METHODS[method].needs
+    needs = {
+        None: None,
+        8: (hardware.INT8_CAPABILITY, "method=qlora, whose 4-bit weights are smaller too"),
+        4: (hardware.FOUR_BIT_CAPABILITY, "method=lora"),
+    }[METHODS[method].bits]
     if machine.is_cpu or not needs or machine.reaches(needs[0]):
         return None
     capability, instead = needs
@@ -107,6 +111,8 @@ def strategy_obstacle(strategy: Strategy, recipe: Recipe, machine: Machine) -> s
         return "this GPU's memory is the host's RAM, so offload frees nothing"
     if obstacle := methods.obstacle(recipe, machine, strategy.sharding):
         return obstacle
+    if strategy.sharding in ("zero3", "fsdp") and recipe.method_spec.bits == 8:
+        return "8-bit weights cannot be sharded, as those of method=qlora can"
     if strategy.sharding in ("zero3", "fsdp") and earlier_run.dequantizes(recipe):
         return "it cannot dequantize the earlier run's base while loading; start from that run's `alignment export`"
     if strategy.sharding in ("zero3", "fsdp") and earlier_run.is_lora_after_dora(recipe):

@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from alignment.recipe.schema import Recipe
-from alignment.specs import METHODS
+from alignment.specs.method import SECTIONS
 
 # These say where and how a run is carried out or watched. They never change the weights that it ends with.
 _INCIDENTAL = (
@@ -31,11 +31,6 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def method_sections() -> set[str]:
-    """The sections of a recipe that count only under some methods."""
-    return {section for method in METHODS.values() for section in method.sections}
-
-
 def experiment(recipe: Recipe) -> dict[str, Any]:
     """The dotted keys that decide what is trained, with their values."""
     ignored = [*_INCIDENTAL]
@@ -43,7 +38,9 @@ def experiment(recipe: Recipe) -> dict[str, Any]:
         ignored.append("lora")
     if not recipe.is_online:
         ignored.append("online")
-    ignored += method_sections() - set(recipe.method_spec.sections)
+    if recipe.method_spec.bits != 4:
+        ignored.append("quant")
+    ignored += [name for name in SECTIONS if name != recipe.method_spec.section]
     values = dataclasses.asdict(recipe)
     values["lora"] = {name: value for name, value in values["lora"].items() if value or name not in _LATER_SWITCHES}
     for source in values["data"]["mix"]:

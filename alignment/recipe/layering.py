@@ -11,6 +11,7 @@ from typing import Any
 
 from alignment.errors import UserError, suggest
 from alignment.recipe.groups import Groups
+from alignment.recipe.identity import flatten
 from alignment.recipe.overlays import Overlay
 from alignment.recipe.schema import Recipe
 from alignment.recipe.typed import merged, nested, to_recipe
@@ -78,7 +79,10 @@ def _kind(method: str) -> str:
 
 def _defaults(groups: Groups, specs: Registry, name: str) -> Layer:
     """A stage's or a method's file, or what the spec of one that is not shipped gives in its place."""
-    return groups.load(specs.kind, name) if groups.find(f"{specs.kind}/{name}") else nested(dict(specs[name].defaults))
+    if groups.find(f"{specs.kind}/{name}"):
+        return groups.load(specs.kind, name)
+    values = nested(flatten(dict(specs[name].defaults)))
+    return {"methods": {name: values}} if specs is METHODS else values
 
 
 def _yielding(values: Layer, user: Layer, published: bool) -> Layer:

@@ -41,23 +41,21 @@ def parse(overrides: list[str]) -> dict[str, Any]:
 
 def sweep(overrides: list[str]) -> list[list[str]]:
     """One list of overrides for each combination of the swept values."""
-    axes = []
-    for text in overrides:
-        key = text.partition("=")[0]
-        try:
-            override = _parse(text)
-        except UserError:
-            if key.lstrip("+") not in _TEXT_KEYS:
-                raise
-            axes.append([text])
-            continue
-        if not override.is_sweep_override():
-            axes.append([text])
-        elif override.is_discrete_sweep():
-            axes.append([f"{key}={value}" for value in override.sweep_string_iterator()])
-        else:
-            raise UserError(f"'{text}' is not a finite set. Sweep over a,b,c or range(start,stop,step).")
-    return [list(combination) for combination in itertools.product(*axes)]
+    return [list(combination) for combination in itertools.product(*map(_axis, overrides))]
+
+
+def _axis(text: str) -> list[str]:
+    key, _, typed = text.partition("=")
+    in_grammar = re.match(r"""['"[]|(choice|range|sort|shuffle|glob)\(|.*\\""", typed)
+    if typed and key.lstrip("+") in _TEXT_KEYS and not in_grammar:
+        return [f"{key}={value}" for value in typed.split(",")]
+    override = _parse(text)
+    if not override.is_sweep_override():
+        return [text]
+    finite = override.is_discrete_sweep() and not typed.startswith("glob(")
+    if finite and (values := list(override.sweep_string_iterator())):
+        return [f"{key}={value}" for value in values]
+    raise UserError(f"'{text}' lists no values. Sweep over a,b,c or range(start,stop,step).")
 
 
 def _parse(text: str) -> Override:

@@ -9,11 +9,12 @@ from alignment.errors import UserError
 from alignment.recipe.compose import Request
 from alignment.recipe.data_schema import Source
 from alignment.recipe.groups import Groups
-from alignment.recipe.identity import experiment, method_sections
+from alignment.recipe.identity import experiment
 from alignment.recipe.overlays import Overlay, chain, load_overlay
 from alignment.recipe.rehearsal import shrunk
 from alignment.recipe.schema import Recipe
 from alignment.specs import STAGES
+from alignment.specs.method import SECTIONS
 
 OVERRIDE = "override: "
 # Fields of TRL's config that only change what is logged, or how fast a step runs.
@@ -84,7 +85,7 @@ def _changes(recipe: Recipe, published: Recipe) -> dict[str, tuple[Any, Any]]:
     if recipe.smoke and recipe.model.shape:
         rehearsed = experiment(shrunk(published, recipe.model.shape))
         keys = [key for key in keys if rehearsed.get(key) != now.get(key)]
-    for section in ("lora", *method_sections()):
+    for section in ("lora", "quant", *SECTIONS):
         if not all(any(key.startswith(f"{section}.") for key in side) for side in (was, now)):
             keys = [key for key in keys if not key.startswith(f"{section}.")]
     if "data.path" in keys:

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+SECTIONS = ("freeze", "galore", "mezo")
+
 
 class Trains(StrEnum):
     ALL = "all"
@@ -25,10 +27,8 @@ class Method:
     bits: int | None = None  # 4 or 8, where the frozen weights are quantized.
     half_weights: bool = False  # The model's own weights train in the compute dtype, with no fp32 copy.
     gradients: bool = True  # False where a step has no backward pass.
-    sections: tuple[str, ...] = ()  # The recipe's sections that it reads, besides `lora`.
+    section: str | None = None  # For a shipped method, the recipe's section that holds its own keys.
     refused_strategies: Mapping[str, str] = field(default_factory=dict)  # Values of hw.sharding, each with the reason.
-    needs: tuple[float, str] | None = None  # The lowest compute capability, and what to use below it.
-    slowdown: float = 1.0  # Of a step, against the same arithmetic on plain weights.
     automatic: bool = False  # `method=auto` tries these in the order in which they were registered.
     leaner: tuple[str, ...] = ()  # The methods to suggest when it does not fit.
     defaults: Mapping[str, Any] = field(default_factory=dict)  # In place of a file in recipes/method.
@@ -38,6 +38,10 @@ class Method:
         object.__setattr__(self, "title", self.title or self.name)
         if self.bits not in ((None, 4, 8) if self.is_adapter else (None,)):
             raise ValueError(f"Method {self.name} may have 4 or 8 bits, and only if it trains an adapter.")
+        if self.trains_chosen and self.section is None:
+            raise ValueError(f"Make {self.name} with dataclasses.replace(METHODS['freeze'], ...), which picks weights.")
+        if self.section is not None and self.section not in SECTIONS:
+            raise ValueError(f"Method {self.name} cannot own '{self.section}', whose keys count under every method.")
 
     @property
     def mixin_class(self) -> Any:

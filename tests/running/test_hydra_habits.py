@@ -15,6 +15,7 @@ import pytest
 import yaml
 
 from alignment import cli
+from alignment.recipe import overrides
 from alignment.recipe.compose import Request
 from alignment.recipe.identity import experiment_id
 from alignment.running import hydra_launcher, sweeps
@@ -75,7 +76,10 @@ def test_info_lists_the_files_in_their_order(said, tmp_path):
         ("dpo -m hw=cpu hydra/launcher=submitit_slrum loss.beta=1,2", "Could not find"),
         ("dpo -m hw=cpu hydra/launcher=submitit_local hydra.launcher.tiemout=1", "keys of the chosen launcher"),
         ("dpo -m hydra/launcher=submitit_slurm hw=a100_80g hw.nodes=1,2", "one node"),
-        ("-sc install=csh", "bash, zsh, fish"),
+        ("dpo -m hw=glob(a100*)", "lists no values"),
+        ("dpo -m train.seed=range(3,1)", "lists no values"),
+        ("dpo -m --cfg job train.seed=1,2", "Remove --multirun"),
+        ("--shell-completion=install=csh", "bash, zsh, fish"),
     ],
 )
 def test_a_mistake_gets_its_cure(words, cure, said):
@@ -87,6 +91,12 @@ def test_plan_takes_a_sweep(said):
     plans = json.loads(said("plan", "dpo", "model=zephyr", "hw=a100_40g,t4", "--multirun", "--json"))
     assert {name: plan["method"] for name, plan in plans.items()} == {"hw=a100_40g": "lora", "hw=t4": "qlora"}
     assert cli.main(["plan", "dpo", "model=zephyr", "hw=t4", "method=qlora,full", "hw.offload=false", "-m"]) == 2
+
+
+@pytest.mark.parametrize("values", [("my runs/a", "~/b.csv"), ("données.csv", "a(1).csv"), ("007", "1e3")])
+def test_swept_paths_stay_as_they_were_typed(values):
+    swept = overrides.sweep([f"data.path={','.join(values)}", "output_dir='a,b'"])
+    assert [overrides.parse(each) for each in swept] == [{"data.path": each, "output_dir": "a,b"} for each in values]
 
 
 def test_a_recipe_composes_inside_a_hydra_application(tmp_path):
@@ -104,6 +114,7 @@ def test_a_recipe_composes_inside_a_hydra_application(tmp_path):
         ("plan rl", ["rloo"]),
         ("dpo model=zep", ["zephyr", "zephyr_gemma"]),
         ("dpo hw=cpu train.warm", ["train.warmup_ratio=", "train.warmup_steps="]),
+        ("plan dpo -m hw=a100_4", ["a100_40g"]),
         ("dpo data.path=pyproj", ["pyproject.toml"]),
     ],
 )
@@ -134,6 +145,15 @@ def test_slurm_is_asked_for_what_the_largest_plan_needs(said, tmp_path, monkeypa
     assert {"gpus-per-node=4", "cpus-per-task=5", "partition='a b'", "time=90", "mail-type=END"} <= asked
     assert {"signal=USR1@600", "array=0-1%2"} <= asked
 
+    setup = ["module load cuda\nexport HF_HOME=$SCRATCH/hf", "printf 'a\\n'"]
+    (tmp_path / "hydra/launcher").mkdir(parents=True)
+    (tmp_path / "hydra/launcher/own.yaml").write_text("defaults: [submitit_slurm]\nmem_per_cpu: 9G\nsignal_delay_s: 5")
+    (tmp_path / "sweep.yaml").write_text(yaml.dump({"hydra": {"launcher": {"setup": setup}}}))
+    said(*words, "-m", "hydra/launcher=own", "-cd", ".", "output_dir=o ${x}", status=1)
+    asked = set(re.findall(r"#SBATCH --(.*)", script := (tmp_path / "script").read_text()))
+    assert {"gpus-per-node=4", "mem-per-cpu=9G", "signal=USR1@5"} <= asked and "--mem=" not in script
+    assert "\n".join(setup) in script
+
 
 def test_a_job_saves_before_its_launcher_hears_of_a_signal(said, monkeypatch):
     events = []
@@ -160,7 +180,7 @@ def test_submitit_runs_a_sweep(lab, said):
 def test_a_preempted_job_saves_and_goes_on(lab):
     run, words = Run(lab.folder / "run"), lab.overrides("train.max_steps=150", name="run")
     command = [sys.executable, "-m", "alignment", "sft", "-m", "hydra/launcher=submitit_local", *words]
-    with subprocess.Popen(command, cwd=ROOT) as front:
+    with subprocess.Popen(command, cwd=lab.folder, env=os.environ | {"PYTHONPATH": str(ROOT)}) as front:
         while not run.metrics() and front.poll() is None:
             time.sleep(0.05)
         for process in psutil.Process(front.pid).children(recursive=True):

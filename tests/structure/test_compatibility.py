@@ -7,6 +7,7 @@ import subprocess
 import sys
 from inspect import Parameter
 
+import cloudpickle
 import pytest
 
 from alignment import moves
@@ -92,6 +93,12 @@ def test_released_tables_keep_their_values():
     assert (STAGES[:4], METHODS[0]) == (("sft", "reward", "dpo", "kto"), "full")
     assert ONLINE_STAGES == ("rloo", "grpo") and LOSS_TYPES["sft"] == ["nll", "dft"]
     assert TRAINERS["dpo"].__name__ == "Dpo" and list(METHOD_STEPS) == ["freeze", "galore", "mezo"]
+    with pytest.raises(TypeError):
+        TRAINERS["dpo"] = object
+    exec("from alignment.recipe.schema import *", everything := {})
+    assert {"Recipe", "ONLINE_STAGES"} <= everything.keys()
+    assert cloudpickle.loads(cloudpickle.dumps(schema := sys.modules["alignment.recipe.schema"])) is schema
+    assert moves.moved("alignment.planning", "step").Step and moves.moved("alignment", "jobs").train
     with pytest.raises(ImportError):
         from alignment.recipe.schema import NOTHING  # noqa: F401
 

@@ -10,6 +10,7 @@ import sys
 import pytest
 from transformers import TrainerCallback
 
+import alignment
 from alignment import cli
 from alignment.errors import UserError
 from alignment.recipe.compose import Request
@@ -149,9 +150,42 @@ def test_an_unknown_or_impossible_kind_raises(change):
         dataclasses.replace(STAGES["dpo"], name="mine", **change)
 
 
+@pytest.mark.parametrize(
+    ("shipped", "key"), [("qlora", "quant.double=true"), ("int8", "lora.r=2"), ("freeze", "freeze.layers=1")]
+)
+def test_a_method_brings_all_that_its_fields_imply(shipped, key):
+    spec = METHODS[shipped]
+    register(
+        Method(name="mine", trains="adapter", bits=spec.bits) if spec.bits else dataclasses.replace(spec, name="mine")
+    )
+    ours, theirs, other = (
+        alignment.plan("dpo", "model=zephyr", "hw=a100_40g", "hw.devices=2", *more).to_dict()
+        for more in (["method=mine"], [f"method={shipped}"], ["method=mine", key])
+    )
+    assert {name for name in ours if ours[name] != theirs[name]} == {"method", "experiment_id"}
+    assert other["experiment_id"] != ours["experiment_id"]
+
+
+def test_a_method_s_defaults_beat_the_model_s():
+    register(Method(name="mine", trains="adapter", defaults={"lora.r": 4, "adapter": {"train.lr": 7e-4}}))
+    recipe = Request("dpo", ["model=zephyr", "method=mine"]).compose()
+    assert (recipe.lora.r, recipe.train.lr) == (4, 7e-4)
+
+
+def test_a_stage_that_changes_its_rows_does_not_get_the_old_ones(lab):
+    from alignment.inputs import gather_inputs
+
+    columns = []
+    for shipped in ("dpo", "kto"):
+        register(dataclasses.replace(STAGES[shipped], name="mine"))
+        columns.append(gather_inputs(lab.request("mine").compose()).data.train.column_names[1])
+    assert columns == ["chosen_ids", "completion_ids"]
+
+
 def test_names_are_checked(capsys):
-    with pytest.raises(ValueError):
-        Method(name="mine", trains="all", bits=4)
+    for fields in ({"trains": "all", "bits": 4}, {"trains": "chosen"}, {"trains": "all", "section": "train"}):
+        with pytest.raises(ValueError):
+            Method(name="mine", **fields)
     for name in ("dpo", "My Stage", "all"):
         with pytest.raises(UserError, match="name|word"):
             register(dataclasses.replace(STAGES["kto"], name=name))

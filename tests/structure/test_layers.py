@@ -50,7 +50,7 @@ def test_no_imports_go_round_in_a_circle():
 
 
 # These compare other things, whose values happen to be spelt like a method.
-NOT_NAMES = {"step.head", "plan.lengths"}
+NOT_NAMES = {"step.head", "plan.lengths", "self.section"}
 
 
 def comparisons(tree):
