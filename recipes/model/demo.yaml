@@ -22,7 +22,10 @@ stages:
     full: {train: {lr: 3.0e-5}}
     adapter: {train: {lr: 3.0e-4}}
   simpo:
-    # CPO's usual 0.1 is too weak to reorder answers of a sentence or two.
-    loss: {beta: "${loss.by_type: {simpo: 2.0, cpo: 0.5}}"}
+    loss:
+      # CPO's usual 0.1 is too weak to reorder answers of a sentence or two.
+      beta: "${loss.by_type: {simpo: 2.0, cpo: 0.5}}"
+      # With no SFT term, SimPO makes this model's replies run on.
+      nll_weight: "${loss.by_type: {simpo: 0.5, cpo: 1.0}}"
     full: {train: {lr: "${loss.by_type: {simpo: 1.0e-5, cpo: 3.0e-5}}"}}
     adapter: {train: {lr: "${loss.by_type: {simpo: 1.0e-4, cpo: 3.0e-4}}"}}

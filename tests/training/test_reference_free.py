@@ -32,12 +32,6 @@ each_loss = pytest.mark.parametrize("loss", LOSSES)
 def assert_as_trl(ours, theirs):
     assert len(ours.gradients) == len(theirs.gradients) == 2
     errors = [distance(*pair) for pair in zip(ours.gradients, theirs.gradients, strict=True)]
-    print(
-        "gradient",
-        max(errors),
-        "loss",
-        max(abs(a["loss"] / b["loss"] - 1) for a, b in zip(ours.losses, theirs.losses, strict=True)),
-    )
     assert max(errors) < 1e-4
     for mine, expected in zip(ours.losses, theirs.losses, strict=True):
         assert mine["loss"] == pytest.approx(expected["loss"], rel=1e-4)
@@ -211,7 +205,7 @@ def test_a_setting_that_would_be_ignored_or_misread_is_refused(asked, message):
 
 @pytest.mark.parametrize(("loss", "before", "after"), [("orpo", 0.5, 1.0), ("simpo", 0.5, 1.0), ("cpo", 0.0, 0.5)])
 def test_accuracy_is_by_the_losss_own_reward_before_and_after(loss, before, after):
-    recipe = composed(*LOSSES[loss])
+    recipe = composed(*LOSSES[loss], "model=zephyr")
     rows = [{"prompt_ids": [n], "chosen_ids": [1] * 4, "rejected_ids": [2] * 2} for n in range(2)]
     held = label_metrics.Labelled.of(recipe.stage, rows)
     figures = label_metrics.fit_figures(held, -np.array([2.0, 4, 6, 4]), -np.array([6.0, 4, 10, 4]), recipe.loss)
