@@ -29,7 +29,7 @@ class Model:
 @dataclass
 class Lora:
     r: int = 16  # Rank.
-    alpha: float = 16  # The update is scaled by alpha / r.
+    alpha: float = 16  # The update is scaled by alpha / r, or by alpha / sqrt(r) with `use_rslora`.
     dropout: float = 0.0  # Dropout on the adapter's input.
     targets: list[str] | None = None  # Names of linear layers. Default: all but the output head.
     use_dora: bool = False  # DoRA: also train the length of each row of an adapted matrix.

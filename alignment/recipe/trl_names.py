@@ -101,7 +101,7 @@ _OWNERS = {
     "each step trains once on its own samples, so no ratio is ever clipped": (
         "num_iterations epsilon epsilon_high delta"
     ),
-    "it looks at the tokens of one pass, so the result would depend on the hardware; loss.beta keeps entropy up": (
+    "it looks at one micro-batch, so the result would depend on the hardware; loss.beta keeps entropy up": (
         "top_entropy_quantile entropy_coef use_adaptive_entropy entropy_coef_min entropy_coef_max entropy_coef_delta "
         "entropy_target"
     ),

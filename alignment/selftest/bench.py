@@ -93,7 +93,7 @@ class Bench:
 
 
 def _obstacle(request: Request) -> str | None:
-    """What this machine lacks for a run. A mistake in the recipe is raised, since it is a fault of ours."""
+    """What this machine lacks for a run. A mistake in the recipe is raised, since it is a bug in the self-test."""
     model = request.compose().model
     try:
         refusal = choose(request.compose)[1].refusal

@@ -23,7 +23,7 @@ def stock_classes(stage: str) -> tuple[Any, Any]:
 
 
 def ordered_rows(run: Run, data: Dataset) -> list[dict[str, Any]]:
-    """The first epoch, in TRL's columns. KTO's partners are those of one pass a step."""
+    """The first epoch, in TRL's columns. KTO's partners are those of one micro-batch a step."""
     recipe = run.recipe()
     stage = recipe.stage_spec
     schedule = Schedule(len(data), recipe.train)

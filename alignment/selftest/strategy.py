@@ -14,7 +14,7 @@ from alignment.selftest.agreement import Trace
 from alignment.selftest.bench import Bench, described, fallbacks
 from alignment.selftest.checks import Check, Outcome
 
-# The gradient is read from the saved model, as its update. At this rate that is far above the rounding of a weight.
+# The gradient is read from the saved model, as its update. This learning rate puts that far above a weight's rounding.
 _ONE_STEP = ("train.max_steps=1", "train.lr=100")
 
 

@@ -10,7 +10,7 @@ from alignment.recipe.schema import Recipe, listed
 
 def common_fields(recipe: Recipe, plan: Plan, steps: int, folder: Path, fast: bool) -> dict[str, Any]:
     train = recipe.train
-    # The rate is 0 in the first step of a warmup, so a run must outlast that step to train at all.
+    # The learning rate is 0 in the first warmup step, so a run must outlast that step to train at all.
     warmup = min(math.ceil(train.warmup_ratio * steps), steps - 1) if train.warmup_steps is None else train.warmup_steps
     fields = {
         "output_dir": str(folder),
@@ -35,7 +35,7 @@ def common_fields(recipe: Recipe, plan: Plan, steps: int, folder: Path, fast: bo
         "dataloader_pin_memory": plan.device == "cuda",
         "ddp_find_unused_parameters": not fast,
         "ddp_broadcast_buffers": False,
-        # Putting off FSDP's reduction to a step's last pass would keep whole gradients on every rank until then.
+        # Putting off FSDP's reduction to a step's last micro-batch would keep whole gradients on every rank until then.
         "accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": plan.sharding == "fsdp"}},
         "deepspeed": _deepspeed(plan) if plan.sharding in ("zero2", "zero3") else None,
         # The guards see every step. By default Trainer would report a loss that is not finite as 0.
@@ -60,7 +60,7 @@ def _deepspeed(plan: Plan) -> dict[str, Any]:
         "zero_allow_untested_optimizer": True,
         # Otherwise offload silently replaces any optimizer with DeepSpeed's own Adam.
         "zero_force_ds_cpu_optimizer": False,
-        # Summed in half precision, a step's gradient would depend on how many passes it took.
+        # Summed in half precision, a step's gradient would depend on how many micro-batches it took.
         "data_types": {"grad_accum_dtype": "fp32"},
         "bf16": {"enabled": "auto"},
         "fp16": {"enabled": "auto"},

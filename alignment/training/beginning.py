@@ -61,7 +61,7 @@ class Beginning(TrainerCallback):
         if trainer.fast:
             trainer.model_wrapped.train()
             trl_private.ends_no_step(trainer)
-            # DDP would wait for gradients that a failed pass never gives. The others cannot put off their exchange.
+            # DDP would wait for gradients that a failed micro-batch never gives. The others cannot defer the exchange.
             is_ddp = trainer.plan.sharding == "ddp"
             with trainer.accelerator.no_sync(trainer.model_wrapped) if is_ddp else contextlib.nullcontext():
                 outcome = choose_route(_harness(trainer))

@@ -29,7 +29,7 @@ class Guards(TrainerCallback):
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         if not trainable(self.trainer.model):
             raise RunFailed("No weight is trainable. Check method, lora.targets and freeze.modules.")
-        # Late in a resumed run the rate may rightly be too small to move anything.
+        # Late in a resumed run the learning rate may rightly be too small to move anything.
         self.before = self._sample() if self.trainer.first_step == 0 else []
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
@@ -58,7 +58,7 @@ class Guards(TrainerCallback):
         if self.trainer.plan.precision == "fp16" and not self.trainer.takes_gradients:
             return "Lower train.lr or mezo.eps. If this is the first step, fp16 overflowed: use hw.precision=bf16."
         if self.trainer.plan.precision == "fp16":
-            return "fp16 probably overflowed: use hw.precision=fp32, or a card with bf16, or lower train.lr."
+            return "fp16 probably overflowed: use hw.precision=fp32, or a GPU with bf16, or lower train.lr."
         return "Lower train.lr. If this is the first step, check the starting weights."
 
     def _check_finite(self, step: int, loss: float, overflowed: bool, skipped: bool) -> None:
@@ -99,7 +99,8 @@ class Guards(TrainerCallback):
     def _check_moved(self, step: int) -> None:
         pairs = list(zip(self.before, self._sample(), strict=True))
         if all(torch.equal(old, new) for old, new in pairs):
-            cure = "Raise train.lr." if self.updates else "Every step was skipped or had a rate of 0: train for longer."
+            idle = "Every step was skipped or had a learning rate of 0: train for longer."
+            cure = "Raise train.lr." if self.updates else idle
             raise RunFailed(f"The weights have not moved in {step} step(s). {cure}")
         # A gradient takes about half of the weights away from 0, and decay none.
         if self.trainer.recipe.train.weight_decay and not any((new.abs() > old.abs()).any() for old, new in pairs):

@@ -1,6 +1,6 @@
 """What every stage adds to its TRL trainer: steps whose rows and update do not depend on the hardware.
 
-A pass's loss is TRL's mean over that pass, weighted by the pass's share of the whole step. The weighted passes of all
+Each micro-batch's loss is TRL's mean over it, weighted by its share of the global batch. The weighted losses of all
 ranks add up to the mean over the step, however it was dealt out.
 """
 
@@ -29,7 +29,7 @@ from alignment.training.packing import Budget, Size, pack
 Row = dict[str, Any]
 T = TypeVar("T")
 _SPLIT = ("zero2", "zero3", "fsdp")
-_ROWS_PACKED_TOGETHER = 512  # For the reference. The last pass of so many is the only one left part empty.
+_ROWS_PACKED_TOGETHER = 512  # For the reference. The last micro-batch of so many is the only one left part empty.
 
 
 class StepTrainer(trl_private.PreparedRows, Trainer):
@@ -83,7 +83,7 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
         with trl_private.pass_metrics(self) as metrics:
             return super().compute_loss(model, inputs), metrics
 
-    # Steps and passes.
+    # Steps and micro-batches.
 
     def step_rows(self, step: int) -> list[Row]:
         return [self.rows[index] for index in self.schedule.rows_of(step)]
@@ -94,7 +94,7 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
         return Size.of(len(row.get("prompt_ids", ())), answers)
 
     def budget(self, scoring: bool = False) -> Budget | None:
-        """None where a pass is a number of rows. `scoring`: for passes that no backward pass follows."""
+        """None where a micro-batch is a number of rows. `scoring`: for micro-batches that no backward pass follows."""
         plan, padded = self.plan, not self.fast
         if not (tokens := plan.reference_tokens if scoring else plan.micro_batch_tokens):
             return None
@@ -102,7 +102,7 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
         return Budget(tokens, plan.micro_batch, padded, multiple or 1)
 
     def dealt(self, rows: list[Row], by_rows: bool = False) -> list[list[list[Row]]]:
-        """A step's rows by rank, then pass. A pass with none is a filler. `by_rows` sets a token budget aside."""
+        """A step's rows by rank, then micro-batch. An empty one is a filler. `by_rows` sets a token budget aside."""
         plan, count = self.plan, ranks.world_size()
         if (budget := self.budget()) and not by_rows:
             packed = pack([self.size(row) for row in rows], budget, count)
@@ -114,7 +114,7 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
         return [self.with_fillers([[rows[index] for index in indices] for indices in hand], most) for hand in hands]
 
     def with_fillers(self, passes: list[list[T]], most: int) -> list[list[T]]:
-        """`most`: the passes of the busiest rank. Ranks meet in every pass under ZeRO and FSDP, else once a step."""
+        """`most`: the busiest rank's count. Ranks meet in every micro-batch under ZeRO and FSDP, else once a step."""
         needed = most if self.plan.sharding in _SPLIT else 1
         return passes + [[] for _ in range(needed - len(passes))]
 
@@ -126,7 +126,7 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
         return [[answer for index in indices for answer in groups[index][1]] for indices in pack(sizes, budget)]
 
     def reference_batches(self) -> Iterator[list[Answer]]:
-        """The rows of the first epoch, which are all that the run will see. With a budget, passes span steps."""
+        """The rows of the first epoch, which are all that the run will see. With a budget, micro-batches span steps."""
         steps = range(min(self.schedule.steps, self.schedule.steps_per_epoch))
         together = math.ceil(_ROWS_PACKED_TOGETHER / self.schedule.batch) if self.budget(scoring=True) else 1
         for first in steps[::together]:
@@ -162,7 +162,7 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
         return {**batch, "counts": dict(counts), "weight": counts[self.loss_unit] / step_total * ranks.world_size()}
 
     def trial_batch(self, rows: list[Row]) -> dict[str, Any]:
-        """A pass that does all its work and adds nothing to the gradient."""
+        """A micro-batch that does all its work and adds nothing to the gradient."""
         return {**self._batch([{**row, "weightless": True} for row in rows]), "counts": {}, "weight": 0.0}
 
     def _batch(self, rows: list[Row]) -> dict[str, Any]:
@@ -171,7 +171,7 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
         return {name: value.tolist() if name.startswith("ref_") else value for name, value in batch.items()}
 
     def step_batches(self, step: int) -> list[dict[str, Any]]:
-        """This rank's passes of one step: `accumulation` of them at most."""
+        """This rank's micro-batches of one step: `accumulation` of them at most."""
         rows = self.step_rows(step)
         totals = dict(self.total_counts(rows))
         hand = self.dealt(rows)[ranks.rank()]
@@ -211,9 +211,9 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
     def try_pass(self, batch: dict[str, Any]) -> None:
         """Forward and backward passes over a `trial_batch`, beside room for the optimizer. They leave no trace."""
         reserved = self.room_for_state()
-        # DeepSpeed would take an optimizer step if this pass counted as the end of one.
+        # DeepSpeed would take an optimizer step if this micro-batch counted as the end of one.
         trl_private.ends_no_step(self)
-        # A step's second pass is the first to meet the gradients of an earlier one.
+        # A step's second micro-batch is the first to meet the gradients of an earlier one.
         for _ in range(min(self.plan.accumulation, 2)):
             self.training_step(self.model_wrapped, dict(batch))
         del reserved
@@ -252,7 +252,7 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
         return loss * weight
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
-        # Trainer's figure counts padding, and walks every parameter in every pass to get it.
+        # Trainer's figure counts padding, and walks every parameter in every micro-batch to get it.
         return 0
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -278,7 +278,7 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
 
 
 def _admit_no_gradient(model: nn.Module, inputs: Any, output: Any) -> None:
-    """For a pass of zero weight. Against its made-up reference a loss can overflow, and 0 times that is not 0."""
+    """For a micro-batch of zero weight. Its made-up reference can overflow a loss, and 0 times that is not 0."""
     for value in output.values():
         if isinstance(value, Tensor) and value.requires_grad:
             # DDP, where it looks for unused weights, sends None to an output that the loss does not use.
@@ -295,7 +295,7 @@ def _extreme(metric: str) -> Any:
 
 
 class _Passes(torch.utils.data.Dataset):
-    """This rank's passes, from the step that the run starts or resumes at to its last. Unused ones are empty."""
+    """This rank's micro-batches, from the step that the run starts or resumes at to its last. Unused ones are empty."""
 
     def __init__(self, trainer: StepTrainer) -> None:
         self.trainer = trainer

@@ -40,7 +40,7 @@ class PreparedRows:
 
 
 class GivenSamples:
-    """Mix in before RLOO or GRPO: a pass holds its samples already, so TRL neither draws them nor counts passes."""
+    """Mix in before RLOO or GRPO: samples are drawn already, so TRL neither draws them nor counts micro-batches."""
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         return inputs
@@ -137,9 +137,9 @@ def on_device(trainer: Any, batch: dict[str, Any]) -> dict[str, Any]:
 
 
 def begin_step(trainer: Any) -> None:
-    """Lets steps differ in their number of passes.
+    """Lets steps differ in their number of micro-batches.
 
-    Trainer ends a step with the last pass that it is given, and also after every so many passes of the run, where it
+    Trainer ends a step with the last micro-batch that it is given, and also after every so many of the run, where it
     then announces the next step. So it is kept from counting them, and every step but the first is announced here.
     """
     if trainer.args.gradient_accumulation_steps == sys.maxsize:
@@ -148,7 +148,7 @@ def begin_step(trainer: Any) -> None:
 
 
 def ends_no_step(trainer: Any) -> None:
-    """For a pass outside Trainer's loop, which sets this flag before each of its own."""
+    """For a micro-batch outside Trainer's loop, which sets this flag before each of its own."""
     trainer.accelerator.sync_gradients = False
 
 
@@ -183,7 +183,7 @@ def map_checkpoints(engine: Any) -> None:
 
 
 def use_one_card(args: Any) -> None:
-    """A lone process that sees several cards would get nn.DataParallel, which TRL refuses."""
+    """A lone process that sees several GPUs would get nn.DataParallel, which TRL refuses."""
     args._n_gpu = min(args.n_gpu, 1)
 
 
@@ -218,8 +218,8 @@ class _OneRank:
 def pass_metrics(trainer: Any) -> Iterator[dict[str, float]]:
     """Yields a dictionary, which receives the metrics of the loss computed inside, for this rank's rows alone.
 
-    TRL gathers each metric across ranks in every pass. That needs equally many rows on every rank, and it gives
-    a short pass or a filler the same weight as a full one.
+    TRL gathers each metric across ranks in every micro-batch. That needs equally many rows on every rank, and it gives
+    a short micro-batch or a filler the same weight as a full one.
     """
     metrics: dict[str, float] = {}
     accelerator = trainer.accelerator

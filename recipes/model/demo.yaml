@@ -1,4 +1,4 @@
-# The default: SmolLM2-135M-Instruct on the bundled pairs, with settings of ours for a few hundred short rows on a CPU.
+# The default: SmolLM2-135M-Instruct on the bundled pairs, with our own settings for a few hundred short rows on a CPU.
 defaults: [smollm2_135m, _self_]
 stages:
   all:

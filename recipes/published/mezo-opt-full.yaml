@@ -6,4 +6,4 @@ recipe:
   mezo.eval_steps: 4000
   full: {train: {lr: 1.0e-7}, mezo: {eps: 1.0e-3}}
 notes:
-  - The authors also tried a rate of 1e-6. Their best variant came within a point of Adam on 7 of 11 tasks.
+  - The authors also tried a learning rate of 1e-6. Their best variant came within a point of Adam on 7 of 11 tasks.

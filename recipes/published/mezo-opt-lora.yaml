@@ -8,4 +8,4 @@ recipe:
   lora: {r: 8, targets: [q_proj, v_proj]}
 ours: [train.weight_decay, lora.dropout]
 notes:
-  - The authors also tried a rate of 1e-4.
+  - The authors also tried a learning rate of 1e-4.

@@ -8,4 +8,4 @@ recipe:
 results:
   - {name: IFEval, value: 29.9}
 notes:
-  - The card's MT-Bench figure is beyond the end of that scale, and is left out.
+  - The model card's MT-Bench figure is beyond the end of that scale, and is left out.

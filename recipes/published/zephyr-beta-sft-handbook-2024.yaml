@@ -11,4 +11,4 @@ ours: [train.weight_decay]
 results:
   - {name: Held-out loss, value: 0.9353, figure: loss}
 notes:
-  - That card reports 1,090 steps, and may be of a later run with the same settings.
+  - That model card reports 1,090 steps, and may be of a later run with the same settings.

@@ -10,7 +10,7 @@ stages:
     adapter: {train: {lr: 2.0e-5}}  # StackLLaMA: huggingface/trl @d8ae4d08c
   dpo:
     full: {train: {lr: 5.0e-7}}  # Zephyr and Tulu 3
-    adapter: {train: {lr: 5.0e-6}}  # Ours: no published run gives Zephyr a LoRA rate at global batch 128.
+    adapter: {train: {lr: 5.0e-6}}  # Ours: no published run gives Zephyr a LoRA learning rate at global batch 128.
   kto:
     full: {train: {lr: 5.0e-7}}  # ContextualAI/HALOs @83d93ee
     adapter: {train: {lr: 5.0e-6}}  # Ours

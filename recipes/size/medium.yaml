@@ -1,5 +1,7 @@
 # @package _global_
-# 1B to 4B parameters. The full DPO rate is SmolLM2's (huggingface/alignment-handbook @ae3f44f); the rest are ours.
+# 1B to 4B parameters.
+# DPO's learning rate for full fine-tuning is SmolLM2's (huggingface/alignment-handbook @ae3f44f).
+# The others are our own choice.
 max_parameters: 4.0e+9
 stages:
   sft:

@@ -1,5 +1,7 @@
 # @package _global_
-# Up to 1B parameters. The full DPO rate is SmolLM2's (huggingface/alignment-handbook @ae3f44f); the rest are ours.
+# Up to 1B parameters.
+# DPO's learning rate for full fine-tuning is SmolLM2's (huggingface/alignment-handbook @ae3f44f).
+# The others are our own choice.
 max_parameters: 1.0e+9
 stages:
   sft:

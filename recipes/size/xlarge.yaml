@@ -1,5 +1,7 @@
 # @package _global_
-# Over 20B parameters. The full SFT and DPO rates are Tulu 3 70B's (allenai/open-instruct @3dd7a07da); the rest are ours.
+# Over 20B parameters.
+# SFT's and DPO's learning rates for full fine-tuning are Tulu 3 70B's (allenai/open-instruct @3dd7a07da).
+# The others are our own choice.
 max_parameters: .inf
 stages:
   sft:

@@ -1,4 +1,4 @@
-"""KTO, with its KL estimate taken over the whole optimizer step instead of one pass.
+"""KTO, with its KL estimate taken over the whole optimizer step instead of one micro-batch.
 
 TRL's loss compares each row's log-ratio with the estimate. Adding the estimate to the reference log-probability, and
 letting TRL take its own to be zero, is the same loss.
@@ -43,7 +43,7 @@ class Kto(StepTrainer, KTOTrainer):
             "desirable_weight": summary["desirable_weight"],
             "undesirable_weight": summary["undesirable_weight"],
             "disable_dropout": False,
-            # TRL refuses 1 for the sake of its own estimate. Passes are sized by the plan, not by this field.
+            # TRL refuses 1 for the sake of its own estimate. Micro-batches are sized by the plan, not by this field.
             "per_device_train_batch_size": 2,
         }
 
@@ -77,7 +77,7 @@ class Kto(StepTrainer, KTOTrainer):
         if self.estimates_kl:
             passes = [[answer for _, (answer,) in groups] for groups in mismatched]
             if self.budget(scoring=True):
-                # A partner's answer has another length than the row's own, so the training passes may not hold them.
+                # A partner's answer differs in length from the row's own, so it may not fit the training micro-batch.
                 passes = self.scoring_passes([group for groups in mismatched for group in groups])
                 passes = self.with_fillers(passes, max(ranks.gather(len(passes))))
             ratios = [

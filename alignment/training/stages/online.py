@@ -19,9 +19,9 @@ class Rloo(OnlineTrainer, trl_private.GivenSamples, RLOOTrainer):
 
     @property
     def penalizes_in_pass(self) -> bool:
-        """The KL penalty needs the policy's log-probabilities, and the training pass has them for whole groups.
+        """The KL penalty needs the policy's log-probabilities, and training's forward pass has them for whole groups.
 
-        They take a pass of their own only where that one is noisy, or where advantages look across the step.
+        They take a forward pass of their own only where that one is noisy, or where advantages look across the step.
         """
         recipe = self.recipe
         dropout = recipe.train.dropout or (recipe.uses_adapter and recipe.lora.dropout)
@@ -60,7 +60,7 @@ def _measure_kl(samples: list[Sample], log_probs: list[list[float]]) -> None:
 
 class _PassMean(trl_private.GivenSamples, GRPOTrainer):
     def compute_loss(self, *args: Any, **kwargs: Any) -> Tensor:
-        """TRL divides this loss by the number of passes, where `StepTrainer` weights each by its share."""
+        """TRL divides this loss by the number of micro-batches, where `StepTrainer` weights each by its share."""
         return super().compute_loss(*args, **kwargs) * self.current_gradient_accumulation_steps
 
 
@@ -83,7 +83,7 @@ class Grpo(OnlineTrainer, _PassMean):
 
     def loss_inputs(self, samples: list[Sample], log_probs: Tensor) -> dict[str, Any]:
         tokens = sum(len(sample.ids) for sample in samples if sample.trained)
-        # TRL takes this to count the tokens of every rank and pass, and divides it back.
+        # TRL takes this to count the tokens of every rank and micro-batch, and divides it back.
         spread = self.accelerator.num_processes * self.args.steps_per_generation
         inputs: dict[str, Any] = {"num_items_in_batch": log_probs.new_tensor(tokens * spread)}
         if self.recipe.loss.beta:
