@@ -30,7 +30,8 @@ class Registry(Mapping[str, Spec]):
     def __getitem__(self, name: str) -> Spec:
         if name not in self:
             hint = suggest(str(name), [*self, *self.also])
-            raise UserError(f"There is no {self.kind}={name}. {hint} One of your own needs {PLUGINS}=FILE.py.")
+            plugin = "" if "=" in hint else f" One of your own needs {PLUGINS}=FILE.py."
+            raise UserError(f"There is no {self.kind}={name}. {hint}{plugin}")
         return self.specs[name]
 
     def __contains__(self, name: object) -> bool:

@@ -51,6 +51,8 @@ class Stage:
         object.__setattr__(self, "title", self.title or self.name.upper())
         if isinstance(self.losses, str) or not self.losses:
             raise ValueError(f"Stage {self.name} needs a tuple of one or more losses.")
+        if strays := set(self.loss_keys) - {"gamma_beta_ratio", "nll_weight", "nll_on_prompt"}:
+            raise ValueError(f"Stage {self.name} cannot claim loss.{min(strays)}, which other stages read too.")
         if self.is_scorer and (self.rows != Rows.PAIRS or self.reference):
             raise ValueError(f"Stage {self.name} has a score head, which trains on pairs and has no reference.")
         if self.reference and not self.ranks_answers:

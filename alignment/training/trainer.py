@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import Trainer
 
+from alignment.errors import UserError
 from alignment.models.scoring import Answer, log_probs
 from alignment.models.sharded import full_shape, trainable
 from alignment.planning.plan import Plan
@@ -42,11 +43,14 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
     loss_unit: ClassVar[str] = "rows"  # The count that the loss is a mean over.
     metric_units: ClassVar[dict[str, str]] = {}  # The same for each metric that is not a mean over rows.
     reshuffles: ClassVar[bool] = True
+    uses_reference = False  # True where the loss cannot do without one. A stage's spec may ask for one anyway.
 
     def __init__(
         self, recipe: Recipe, plan: Plan, schedule: Schedule, rows: Dataset, fast: bool, **trl_arguments: Any
     ) -> None:
         self.recipe, self.plan, self.schedule, self.rows, self.fast = recipe, plan, schedule, rows, fast
+        if self.uses_reference and not recipe.stage_spec.reference:
+            raise UserError(f"The trainer of {recipe.stage} needs a reference. Give its Stage reference=True.")
         self.uses_reference, self.takes_gradients = recipe.stage_spec.reference, recipe.method_spec.gradients
         self.first_step = 0
         self.reference: dict[str, float] = {}

@@ -182,6 +182,13 @@ def test_a_stage_that_changes_its_rows_does_not_get_the_old_ones(lab):
     assert columns == ["chosen_ids", "completion_ids"]
 
 
+@pytest.mark.parametrize("shipped", ["dpo", "kto"])
+def test_a_spec_cannot_deny_its_trainer_a_reference(shipped, lab):
+    register(dataclasses.replace(STAGES[shipped], name="mine", reference=False))
+    with pytest.raises(UserError, match="reference=True"):
+        lab.built("mine")
+
+
 def test_names_are_checked(capsys):
     for fields in ({"trains": "all", "bits": 4}, {"trains": "chosen"}, {"trains": "all", "section": "train"}):
         with pytest.raises(ValueError):

@@ -133,10 +133,11 @@ class MezoSteps(StepTrainer):
             ranks.say("The run began without these held-out rows' reference, so mezo.eval_steps does nothing.")
             self.held_out = []
             return {}
-        total = self.total_counts(self.held_out)[self.loss_unit]
+        counts = dict(self.total_counts(self.held_out))
+        total = counts[self.loss_unit]
         own = self._held_out_passes()[ranks.rank() :: ranks.world_size()]
         self.model_wrapped.eval()
         # A stage's own `collate` would add what only its training step takes.
-        loss = self._loss([StepTrainer.collate(self, rows, total) for rows in own])
+        loss = self._loss([StepTrainer.collate(self, rows, total) | {"step_counts": counts} for rows in own])
         self._passes = []
         return {"eval_loss": sum(ranks.gather(loss)) / ranks.world_size()}

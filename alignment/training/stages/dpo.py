@@ -9,6 +9,8 @@ from alignment.training.trainer import Row
 
 
 class Dpo(PairRows):
+    uses_reference = True
+
     @classmethod
     def config_fields(cls, recipe: Recipe, summary: dict[str, Any], flatten: bool) -> dict[str, Any]:
         loss = recipe.loss

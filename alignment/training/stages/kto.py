@@ -19,6 +19,7 @@ from alignment.training.trainer import Row, StepTrainer
 
 class Kto(StepTrainer, KTOTrainer):
     config_class = KTOConfig
+    uses_reference = True
     filler = {"prompt_ids": [0], "completion_ids": [0], "label": True}
     # As in TRL, one shuffle serves every epoch. Rows keep their partners, so the reference is scored once.
     reshuffles = False
