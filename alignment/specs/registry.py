@@ -35,7 +35,8 @@ class Registry(Mapping[str, Spec]):
         return self.specs[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in list(self)
+        _load()
+        return isinstance(name, str) and name in self.specs
 
     def __iter__(self) -> Iterator[str]:
         _load()
