@@ -70,6 +70,7 @@ NAMES: dict[str, dict[str, str | Callable[[], Any]]] = {
         }
     },
 }
+_WITH_MOVED_NAMES = {*NAMES, *(old.rpartition(".")[0] for old in MODULES)}  # Every import in the process looks here.
 
 
 class Moves(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -78,7 +79,7 @@ class Moves(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> Any:
         if name in MODULES:
             return importlib.util.spec_from_loader(name, self)
-        if name in NAMES or any(old.rpartition(".")[0] == name for old in MODULES):
+        if name in _WITH_MOVED_NAMES:
             others = (finder.find_spec(name, path, target) for finder in sys.meta_path if not isinstance(finder, Moves))
             if spec := next(filter(None, others), None):
                 spec.loader.create_module = _with_moved_names  # type: ignore[union-attr,method-assign]

@@ -6,12 +6,10 @@ from typing import Any
 
 from alignment.commands.arguments import request_of
 from alignment.errors import UserError, suggest
-from alignment.planning.planner import choose
 from alignment.recipe.compose import Request
 from alignment.recipe.groups import Groups
 from alignment.recipe.identity import flatten
 from alignment.recipe.typed import all_keys, merged, nested, plain_yaml, written_values
-from alignment.specs import AUTO
 
 
 def explain(args: argparse.Namespace) -> None:
@@ -33,19 +31,17 @@ def explain(args: argparse.Namespace) -> None:
         print(plain_yaml(values), end="")
 
 
-def _method(request: Request) -> str:
-    """The learning rate and the adapter's settings depend on the method that `auto` comes to."""
-    method = request.compose().method
-    return choose(request.compose)[0].method if method == AUTO else method
-
-
 def _job(request: Request, resolve: bool) -> dict[str, Any]:
-    method = _method(request)
-    values, given = written_values(request.compose(method)), request.sources(method)[1]
+    from alignment.planning.planner import settled
+
+    recipe = settled(request.compose)
+    values, given = written_values(recipe), request.sources(recipe.method)[1]
     references = {key: text for key, text in flatten(given).items() if isinstance(text, str) and "${" in text}
     return values if resolve else merged(values, nested(references))
 
 
 def _defaults(request: Request) -> Iterator[str]:
-    for name, file in request.sources(_method(request))[0]:
+    from alignment.planning.planner import settled
+
+    for name, file in request.sources(settled(request.compose).method)[0]:
         yield f"{name:<32}{file or ''}".rstrip()

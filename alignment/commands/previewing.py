@@ -20,7 +20,7 @@ from alignment.commands.arguments import (
 )
 from alignment.errors import UserError
 from alignment.recipe.schema import Recipe
-from alignment.specs import AUTO, METHODS, STAGES
+from alignment.specs import METHODS, STAGES
 
 
 def register(commands: Commands) -> None:
@@ -83,13 +83,10 @@ def _refuse_to_overwrite_input(dump: Path, recipe: Recipe, recipe_file: str | No
 
 
 def _show(args: argparse.Namespace) -> None:
-    from alignment.planning.planner import choose
+    from alignment.planning.planner import settled
     from alignment.recipe.typed import to_yaml
 
-    request = request_of(args)
-    recipe = request.compose()
-    # The learning rate and the adapter settings depend on the method that `auto` comes to.
-    print(to_yaml(choose(request.compose)[0] if recipe.method == AUTO else recipe), end="")
+    print(to_yaml(settled(request_of(args).compose)), end="")
 
 
 def _list(args: argparse.Namespace) -> None:

@@ -45,6 +45,12 @@ def choose(compose: Callable[[str | None], Recipe], rows: int | None = None) -> 
     return recipe, plan
 
 
+def settled(compose: Callable[[str | None], Recipe]) -> Recipe:
+    """The recipe, planned only if its method is `auto`: the learning rate and the adapter's settings depend on that."""
+    recipe = compose(None)
+    return choose(compose)[0] if recipe.method == AUTO else recipe
+
+
 def _first_method_that_fits(
     compose: Callable[[str | None], Recipe], machine: Machine
 ) -> tuple[Recipe, Outcome, dict[str, str]]:

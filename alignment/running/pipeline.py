@@ -67,7 +67,7 @@ def train(request: Request) -> int:
     print("\nThe pipeline has finished.")
     for name, each in runs.items():
         run = Run(_folder_of(each))
-        verdict = json.loads(run.eval_file.read_text()).get("verdict") if run.eval_file.is_file() else None
+        verdict = run.verdict
         print(f"  {name}: {run.model}" + (f" ({verdict})" if verdict else ""))
     return 0
 

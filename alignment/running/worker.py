@@ -12,7 +12,6 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 from transformers import TrainerCallback
-from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 
 from alignment import signals
 from alignment.console import quiet_libraries
@@ -52,7 +51,6 @@ def work(run: Run, callbacks: tuple[TrainerCallback, ...] = ()) -> None:
     try:
         built = build(recipe, plan, inputs.origin, inputs.chat, inputs.data, run.folder)
         trainer = built.trainer
-        trainer.remove_callback(DEFAULT_PROGRESS_CALLBACK)  # In a notebook it is a table with a row for each step.
         _announce(run, built)
         beginning, saver = Beginning(trainer, run, len(inputs.chat.tokenizer)), Checkpointing(trainer, run)
         watchers = [progress] if ranks.is_main() else []

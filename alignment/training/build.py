@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from transformers import PrinterCallback, ProgressCallback
+from transformers import PrinterCallback
+from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 
 from alignment.data.prepare import Prepared
 from alignment.data.tokenizer import Chat
@@ -75,7 +76,7 @@ def build(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, data: Prepared
         if not recipe.trl:
             raise
         raise UserError(f"TRL refuses these settings: {error} Check trl.{', trl.'.join(recipe.trl)}.") from None
-    for default in (PrinterCallback, ProgressCallback):
+    for default in (PrinterCallback, DEFAULT_PROGRESS_CALLBACK):  # A bar, or in a notebook a table.
         trainer.remove_callback(default)
 
     trainer.hold_out(data.eval)
