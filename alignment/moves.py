@@ -71,6 +71,8 @@ NAMES: dict[str, dict[str, str | Callable[[], Any]]] = {
         "METHOD_STEPS": lambda: _each("METHODS", "mixin_class"),
         "TRAINERS": lambda: _each("STAGES", "trainer_class"),
     },
+    "alignment.training.online_trainer": dict.fromkeys(("TIED_PROMPTS", "TIED_STEPS"), "training.step_rewards"),
+    "alignment.training.rollouts": dict.fromkeys(("sample_here", "sample_with_vllm"), "training.drawing"),
     "alignment.training.stages.online": {
         "ONLINE_TRAINERS": lambda: {
             name: _at("specs", "STAGES")[name].trainer_class for name in _each("STAGES", "is_online")

@@ -19,3 +19,4 @@ class Online:
     vllm: bool = False  # Sample with vLLM, on the training GPUs unless `vllm_url` is set.
     vllm_memory: float = 0.3  # The share of each training GPU that vLLM takes.
     vllm_url: str | None = None  # The address of a `vllm serve` that runs on other GPUs.
+    unstopped_penalty: float | None = None  # Subtracted from the reward of a sample that reaches the length limit.

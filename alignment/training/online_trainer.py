@@ -4,7 +4,6 @@ A row is a prompt, and its samples stay together in one micro-batch, where they 
 seeded by its step and its place in it, and advantages are taken over the whole step, so neither knows the hardware.
 """
 
-import math
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -14,24 +13,20 @@ import torch
 from torch import Tensor, nn
 
 from alignment.data.tokenizer import Chat
-from alignment.errors import RunFailed, UserError
-from alignment.judging.prompts import Prompt
-from alignment.judging.rewarding import reward_name
-from alignment.judging.scorers import load_scorer
+from alignment.errors import UserError
 from alignment.models.attention_kernels import without_cudnn
 from alignment.models.sampling import Wish
 from alignment.models.speed import is_attention_only, unwrap_adapter
 from alignment.planning.earlier_run import VLLM_AFTER_ADAPTER
 from alignment.planning.plan import Plan
 from alignment.recipe.schema import Recipe
-from alignment.training import advantages, ranks, rollouts, trl_private
+from alignment.training import drawing, ranks, rollouts, trl_private
 from alignment.training.packing import Size, pack
 from alignment.training.rollouts import Sample
 from alignment.training.starting_policy import StartingPolicy
+from alignment.training.step_rewards import StepRewards, by_place
 from alignment.training.trainer import Row, StepTrainer
 
-# A sparse reward may rightly tie for a while. One that has tied for this many steps and prompts is taken to be stuck.
-TIED_STEPS, TIED_PROMPTS = 10, 256
 _VALIDATION_STEP = 2**32 - 1  # For the seeds of its samples. No run takes that step.
 
 
@@ -42,7 +37,6 @@ class OnlineTrainer(StepTrainer):
 
     def __init__(self, recipe: Recipe, plan: Plan, *args: Any, chat: Chat, **trl_arguments: Any) -> None:
         online, config = recipe.online, trl_arguments["args"]
-        assert online.reward is not None, "a recipe without one is refused before it gets here"
         # The planner has refused a local adapter already, but it reads none from the Hub.
         if online.vllm and any(hasattr(layer, "earlier_down") for layer in trl_arguments["model"].modules()):
             raise UserError(VLLM_AFTER_ADAPTER)
@@ -52,11 +46,11 @@ class OnlineTrainer(StepTrainer):
                 "with sft and start from that run's `alignment export`, or set online.vllm=false."
             )
         self.chat, self.samples, self.sample_metrics = chat, list[Sample](), dict[str, float]()
-        self.scorer = load_scorer(online.reward, online.reward_label, plan.device, plan.precision, "online.reward")
+        self.rewards = StepRewards(recipe, plan, chat)
         # TRL reads these two when it starts vLLM: the tokens to stop at, and the groups that it may be given at once.
         config.generation_kwargs = {"stop_token_ids": chat.stop_ids} if online.vllm else None
         config.steps_per_generation = plan.micro_batch * plan.accumulation
-        super().__init__(recipe, plan, *args, reward_funcs=self.scorer.score, **trl_arguments)
+        super().__init__(recipe, plan, *args, reward_funcs=self.rewards.give, **trl_arguments)
         self.current_gradient_accumulation_steps = plan.accumulation
         self.starting_policy = StartingPolicy()
         if recipe.loss.beta:
@@ -121,7 +115,7 @@ class OnlineTrainer(StepTrainer):
         own = [row for rows_of_pass in hand for row in rows_of_pass]
         self.model.eval()
         samples = self.samples = self.sample(step, own)
-        self.reward(own, samples)
+        self.reward(own, samples, step)
         groups = {row["place"]: samples[index * size : (index + 1) * size] for index, row in enumerate(own)}
         passes = [[sample for row in rows_of_pass for sample in groups[row["place"]]] for rows_of_pass in hand]
         if budget := self.budget():  # Prompts were dealt out before their samples' lengths were known.
@@ -142,34 +136,26 @@ class OnlineTrainer(StepTrainer):
             for number in range(size)
         ]
         if recipe.online.vllm:
-            samples = rollouts.sample_with_vllm(trl_private.vllm_engine(self), wishes, size, self.chat.stop_ids)
+            samples = drawing.sample_with_vllm(trl_private.vllm_engine(self), wishes, size, self.chat.stop_ids)
         else:
             model = unwrap_adapter(self.accelerator.unwrap_model(self.model, keep_torch_compile=False))
             with self.accelerator.autocast():
-                samples = rollouts.sample_here(
+                samples = drawing.sample_here(
                     model, wishes, recipe, self.plan, self.chat.stop_ids, is_attention_only(model)
                 )
         for sample in samples:
             sample.trained = sample.stopped or not self.args.mask_truncated_completions
         return samples
 
-    def reward(self, rows: list[Row], samples: list[Sample]) -> None:
-        prompts = [Prompt.of(row, self.chat.raw) for row in rows for _ in range(self.recipe.online.samples_per_prompt)]
-        scores = (
-            self.scorer.score(prompts, [self.chat.reply_text(sample.prompt, sample.ids) for sample in samples])
-            if rows
-            else []
-        )
-        for sample, score in zip(samples, scores, strict=True):
-            sample.reward = score
+    def reward(self, rows: list[Row], samples: list[Sample], step: int | None = None) -> None:
+        self.rewards.give(rows, samples, step)
 
     def judge(self, step: int, groups: dict[int, list[Sample]]) -> int:
         """Give this rank's samples their advantages. Returns what the whole step's loss is a mean over."""
-        own = {place: [(s.reward, s.kl, len(s.ids), s.stopped, s.trained) for s in groups[place]] for place in groups}
-        rewards, kl, lengths, stopped, trained = _by_place(own)
+        own = {place: [(s.reward, s.kl, len(s.ids), s.trained) for s in groups[place]] for place in groups}
+        rewards, kl, lengths, trained = by_place(own)
         self.check_for_signal(step, rewards, trained)
-        name = reward_name(str(self.recipe.online.reward))
-        self.sample_metrics = advantages.sample_metrics(name, rewards, lengths, stopped.astype(bool))
+        self.sample_metrics = self.rewards.figures(groups)
         values = self.advantages(rewards, kl)
         for place, group in groups.items():
             for sample, value in zip(group, values[place].tolist(), strict=True):
@@ -177,22 +163,7 @@ class OnlineTrainer(StepTrainer):
         return rewards.size if self.loss_unit == "samples" else max(1, int((lengths * trained).sum()))
 
     def check_for_signal(self, step: int, rewards: np.ndarray, trained: np.ndarray) -> None:
-        varied = ~advantages.tied(rewards)
-        self.carried["had_signal"] = self.carried.get("had_signal") or bool(trained[varied].any())
-        patience = min(self.schedule.steps, max(TIED_STEPS, math.ceil(TIED_PROMPTS / self.schedule.batch)))
-        if self.carried["had_signal"] or step + 1 < patience:
-            return
-        cause, cure = (
-            f"online.reward gave all samples of each prompt the same reward (last {rewards[0, 0]:g})",
-            "Check the reward on a few replies, give partial credit, or raise online.max_new_tokens, "
-            "online.temperature or online.samples_per_prompt.",
-        )
-        if varied.any():
-            cause = "no sample with a reward of its own has ended, and trl.mask_truncated_completions leaves them out"
-            cure = "Raise online.max_new_tokens, or remove that setting."
-        if not self.recipe.smoke:
-            raise RunFailed(f"Nothing is learned: in {step + 1} step(s), {cause}. {cure}")
-        ranks.say(f"In this rehearsal, {cause}. That may be only because its model is random.")
+        self.rewards.check_for_signal(step, rewards, trained, self.schedule, self.carried)
 
     def validate(self, rows: list[Row]) -> dict[str, float]:
         """Samples as a step does, and with the same random numbers every time, so that only the policy differs."""
@@ -205,12 +176,10 @@ class OnlineTrainer(StepTrainer):
             samples = self.sample(_VALIDATION_STEP, asked)
             self.reward(asked, samples)
             for index, row in enumerate(asked):
-                own[row["place"]] = [(s.reward, len(s.ids), s.stopped) for s in samples[index * size :][:size]]
+                own[row["place"]] = samples[index * size :][:size]
         random.setstate(states[0])
         np.random.set_state(states[1])
-        rewards, lengths, stopped = _by_place(own)
-        name = reward_name(str(self.recipe.online.reward))
-        return advantages.sample_metrics(name, rewards, lengths, stopped.astype(bool))
+        return self.rewards.figures(own)
 
     # Micro-batches.
 
@@ -267,9 +236,3 @@ class OnlineTrainer(StepTrainer):
 
     def step_metrics(self) -> dict[str, float]:
         return super().step_metrics() | self.sample_metrics
-
-
-def _by_place(own: dict[int, Any]) -> np.ndarray:
-    """From the figures of this rank's samples, by their prompt's place, to all ranks' as [figure, prompt, sample]."""
-    figures = {place: group for each in ranks.gather(own) for place, group in each.items()}
-    return np.moveaxis(np.array([figures[place] for place in sorted(figures)]), -1, 0)
