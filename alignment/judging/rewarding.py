@@ -12,6 +12,7 @@ from alignment.files import file_hash
 from alignment.judging.specs import check_scorer, find_network
 from alignment.models.fingerprint import digest, fingerprint
 from alignment.recipe.rewards import names_function
+from alignment.recipe.rewards import reward_name as reward_name
 from alignment.recipe.schema import Recipe
 from alignment.runs import Run
 
@@ -30,11 +31,6 @@ def require_reward(recipe: Recipe) -> None:
     if recipe.online.vllm and importlib.util.find_spec("vllm") is None:
         raise UserError("online.vllm=true needs vLLM, which is not here: pip install 'trl[vllm]', or leave it out.")
     check_scorer(recipe.online.reward, recipe.online.reward_label, _KEY)
-
-
-def reward_name(spec: str) -> str:
-    """For TRL's metric `rewards/NAME/mean`."""
-    return spec.rpartition(":")[2] if names_function(spec) else Path(spec).name
 
 
 def pin_reward(run: Run, recipe: Recipe) -> None:

@@ -9,7 +9,7 @@ from alignment.planning.hardware import Machine
 from alignment.planning.host import GIB
 from alignment.planning.memory import Estimate
 from alignment.planning.step_sizes import Step
-from alignment.recipe.rewards import STAND_IN, reward_parameters
+from alignment.recipe.rewards import STAND_IN, reward_parameters, rewards_of
 from alignment.recipe.schema import Recipe
 from alignment.recipe.shape import Shape, anatomy_of
 
@@ -54,7 +54,7 @@ def estimate(recipe: Recipe, machine: Machine, step: Step, training: Estimate, s
         training = _sharing(step, prompt, new, online.samples_per_prompt)
     resident = {
         "reference": step.trainable * step.trained if recipe.loss.beta else 0,
-        "reward": (reward_parameters(online.reward) or 0) * step.compute if online.reward else 0,
+        "reward": sum(reward_parameters(each.spec) or 0 for each in rewards_of(recipe)) * step.compute,
         "cache": online.vllm_memory * machine.capacity_gib * GIB if online.vllm and not online.vllm_url else 0,
     }
     moments = [dataclasses.replace(training, terms=training.terms | resident)]
@@ -135,10 +135,13 @@ def notes(recipe: Recipe, machine: Machine) -> list[str]:
         f"Batches count prompts: a step samples {prompts} x {online.samples_per_prompt} replies of up to "
         f"{_longest(recipe)[1]} tokens, and trains on them once."
     ]
-    if online.reward == STAND_IN:
-        lines.append("The reward is a stand-in for this rehearsal: the share of letters in a reply.")
-    elif not online.reward:
+    specs = [each.spec for each in rewards_of(recipe)]
+    if STAND_IN in specs:
+        which = "The reward" if len(specs) == 1 else "A reward that is out of reach or large"
+        lines.append(f"{which} is a stand-in for this rehearsal: the share of letters in a reply.")
+    if not specs:
         lines.append("Training needs online.reward. A reward model would add its weights to every device.")
-    elif reward_parameters(online.reward) is None:
-        lines.append(f"{online.reward} is out of reach, so the reward model's weights are not counted.")
+    for spec in specs:
+        if reward_parameters(spec) is None:
+            lines.append(f"{spec} is out of reach, so the reward model's weights are not counted.")
     return lines

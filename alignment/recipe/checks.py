@@ -9,6 +9,7 @@ from alignment.recipe import trl_names, trl_values
 from alignment.recipe.data_schema import check_data
 from alignment.recipe.eval_schema import check_eval
 from alignment.recipe.hardware_schema import check_hardware
+from alignment.recipe.rewards import check_rewards
 from alignment.recipe.schema import Recipe, listed
 from alignment.recipe.validation import check_validation
 from alignment.specs import AUTO, METHODS, STAGES, Rows
@@ -160,10 +161,11 @@ def check_online(recipe: Recipe) -> None:
         raise UserError(f"online.top_p is {online.top_p}. Set it above 0 and at most 1.")
     if online.top_k < 0 or online.top_k == 1:
         raise UserError(f"online.top_k is {online.top_k}. Set it to 0, or to 2 or more so that samples can differ.")
-    if online.reward_label and not online.reward:
-        raise UserError("online.reward_label picks a classifier's label. Add online.reward=ID_OR_DIR, or remove it.")
-    if str(online.reward).lower().startswith(("http://", "https://")):
-        raise UserError("online.reward cannot be an address. Call it from a function: online.reward=FILE.py:FUNCTION.")
+    if not 0 <= (online.unstopped_penalty or 0) < math.inf:
+        raise UserError(
+            f"online.unstopped_penalty is {online.unstopped_penalty}. It is subtracted, so set it to 0 or more."
+        )
+    check_rewards(recipe)
     _check_vllm(recipe)
 
 

@@ -4,11 +4,12 @@ In these stages a row is a prompt: a step takes `train.global_batch` prompts, an
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass
 class Online:
-    reward: str | None = None  # A reward run, a sequence classifier, or FILE.py:FUNCTION.
+    reward: Any = None  # `answer`, `format`, a reward run, a classifier or FILE.py:FUNCTION; or a list: [a,0.2*b].
     reward_label: str | None = None  # The classifier's label that means good, where its name does not say.
     samples_per_prompt: int = 4  # Compared with each other. A step has train.global_batch prompts, each with this many.
     max_new_tokens: int = 256  # Length limit of a sample. With its prompt it also stays within train.max_length.

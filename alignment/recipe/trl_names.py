@@ -96,7 +96,7 @@ _OWNERS = {
         "use_vllm vllm_mode vllm_server_base_url vllm_server_host vllm_server_port vllm_gpu_memory_utilization "
         "vllm_max_model_length vllm_importance_sampling_cap"
     ),
-    "there is one reward; combine several in a function, online.reward=FILE.py:FUNCTION": (
+    "rewards are weighted and added up as online.reward lists them, such as '[answer,0.2*format]'": (
         "reward_weights multi_objective_aggregation"
     ),
     "each step trains once on its own samples, so no ratio is ever clipped": (
