@@ -92,9 +92,9 @@ class DoraLinear(lora.Linear):
 
 
 @contextlib.contextmanager
-def norms_held(model: nn.Module) -> Iterator[None]:
-    """For sampling, which would otherwise take the same norms again for every token."""
-    layers = [layer for layer in model.modules() if isinstance(layer, DoraLinear)]
+def norms_held(model: nn.Module, within: nn.Module | None = None) -> Iterator[None]:
+    """For sampling, which would otherwise take the same norms again for every token. Those held already stay."""
+    layers = [layer for layer in (within or model).modules() if isinstance(layer, DoraLinear) and layer.held is None]
     try:
         with torch.no_grad():
             for layer in layers:

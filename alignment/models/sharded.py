@@ -32,6 +32,14 @@ def split_like(value: Tensor, parameter: Tensor) -> Tensor:
     return value
 
 
+def own_part(parameter: Tensor) -> Tensor:
+    """The memory in which this rank keeps the parameter, or its shard of it. That may be host RAM."""
+    if isinstance(parameter, DTensor):
+        with torch.no_grad():
+            return parameter.to_local().data
+    return getattr(parameter, "ds_tensor", parameter).data
+
+
 def full_shape(parameter: Tensor) -> torch.Size:
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 

@@ -161,7 +161,7 @@ def _gradients(step: Step, share_done: float) -> float:
     return whole if step.accumulates or step.sharding == "zero3" else whole * share_done
 
 
-def _communication(step: Step) -> float:
+def communication(step: Step) -> float:
     """Buffers that last through the whole step."""
     if step.sharding == "ddp":
         return step.trainable * step.trained  # Its buckets are a second copy of the gradients.
@@ -209,7 +209,7 @@ def _at_frozen_layer(step: Step) -> dict[str, float]:
     return {
         "gradients": _gradients(step, 0),
         "activations": activations.layer_passing(step),
-        "buffers": _communication(step) + _gathered(step),
+        "buffers": communication(step) + _gathered(step),
     }
 
 
@@ -228,7 +228,7 @@ def _at_head(step: Step, backward: bool) -> dict[str, float]:
         "gradients": _gradients(step, 0),
         "activations": activations.before_layers(step) + _kept_by_layers(step, layers) + final_norm,
         "head": head,
-        "buffers": _communication(step) + _gathered(step) + casts,
+        "buffers": communication(step) + _gathered(step) + casts,
     }
 
 
@@ -265,7 +265,7 @@ def _at_layer(step: Step, below: int) -> dict[str, float]:
         "optimizer": _updating(step),
         "activations": held,
         "head": activations.head_kept(step),
-        "buffers": _communication(step) + _gathered(step) + dequantized + casts,
+        "buffers": communication(step) + _gathered(step) + dequantized + casts,
     }
 
 
@@ -283,13 +283,13 @@ def _at_embeddings(step: Step) -> dict[str, float]:
         "gradients": _gradients(step, 1) + fresh,
         "activations": activations.layer_input(step),
         "head": activations.head_kept(step),
-        "buffers": _communication(step) + _gathered(step),
+        "buffers": communication(step) + _gathered(step),
     }
 
 
 def _at_update(step: Step) -> dict[str, float]:
     if step.offloads_state:
-        return {"buffers": _communication(step)}
+        return {"buffers": communication(step)}
     updated = step.trainable / _state_split(step)
     if step.sharding == "zero3":
         updated = min(updated, _ZERO3_SUBGROUP)
@@ -299,5 +299,5 @@ def _at_update(step: Step) -> dict[str, float]:
     return {
         "gradients": copies * step.trainable * _summed(step) / _state_split(step) + widened,
         "optimizer": step.projection.scratch if step.projection else updated * step.optimizer_scratch,
-        "buffers": _communication(step),
+        "buffers": communication(step),
     }

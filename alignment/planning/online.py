@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from alignment.errors import UserError
-from alignment.planning import earlier_run, memory
+from alignment.planning import earlier_run, gathering, memory
 from alignment.planning.hardware import Machine
 from alignment.planning.host import GIB
 from alignment.planning.memory import Estimate
@@ -46,36 +46,61 @@ def _keys(shape: Shape, repeated: bool) -> list[int]:
     ]
 
 
-def estimate(recipe: Recipe, machine: Machine, step: Step, training: Estimate, shares: bool = True) -> Estimate:
-    """`training` is that of samples which share nothing, and stands only where the forward pass is the plain one."""
-    online = recipe.online
-    prompt, new = _longest(recipe)
+def estimate(
+    recipe: Recipe, machine: Machine, step: Step, training: Estimate, shares: bool = True, gathered: int = 0
+) -> Estimate:
+    """`training` is that of samples which share nothing, and stands only where the forward pass is the plain one.
+
+    `gathered`: the layers of split weights that stay whole while sampling.
+    """
+    moments = [
+        while_training(recipe, machine, step, training, shares),
+        _while_sampling(recipe, machine, step, gathered),
+    ]
+    return max(moments, key=lambda each: each.peak)
+
+
+def while_training(recipe: Recipe, machine: Machine, step: Step, training: Estimate, shares: bool) -> Estimate:
     if shares:
-        training = _sharing(step, prompt, new, online.samples_per_prompt)
+        training = _sharing(step, *longest(recipe), recipe.online.samples_per_prompt)
+    return _with_residents(recipe, machine, step, training)
+
+
+def _with_residents(recipe: Recipe, machine: Machine, step: Step, moment: Estimate) -> Estimate:
+    """Adds what an online stage holds all through a step. The reference lies beside the weights that it copies."""
+    online = recipe.online
+    reference = step.trainable * step.trained / (step.world_size if step.shards_weights else 1) * bool(recipe.loss.beta)
+    on_host = reference if step.shards_weights and step.offloads_state else 0
     resident = {
-        "reference": step.trainable * step.trained if recipe.loss.beta else 0,
+        "reference": reference - on_host,
         "reward": sum(reward_parameters(each.spec) or 0 for each in rewards_of(recipe)) * step.compute,
         "cache": online.vllm_memory * machine.capacity_gib * GIB if online.vllm and not online.vllm_url else 0,
     }
-    moments = [dataclasses.replace(training, terms=training.terms | resident)]
-    if not online.vllm:
+    return Estimate(moment.moment, moment.terms | resident, moment.offloaded + on_host)
+
+
+def _while_sampling(recipe: Recipe, machine: Machine, step: Step, gathered: int) -> Estimate:
+    idle = next(each for each in memory.moments(dataclasses.replace(step, length=1)) if each.moment != "loading")
+    idle = _with_residents(recipe, machine, step, idle)
+    terms = idle.terms | ({} if step.uses_deepspeed else {"gradients": 0})
+    if step.shards_weights:
+        whole = gathering.sent_bytes(step) if recipe.online.vllm else gathering.held_bytes(step, gathered)
+        terms |= {"buffers": memory.communication(step), "gathered": whole}
+    if not recipe.online.vllm:
         # Under autocast, rotary embeddings leave the keys as wide as the stream between layers.
-        group = sampling_bytes(recipe, step.residual, prompt + new)
+        group = sampling_bytes(recipe, step.residual, sum(longest(recipe)))
         share = math.ceil(recipe.train.global_batch / machine.world_size)
-        cache = min(share * group, max(group, cache_room(machine.device, machine.capacity_gib)))
-        idle = next(each for each in memory.moments(dataclasses.replace(step, length=1)) if each.moment != "loading")
-        kept = {} if step.uses_deepspeed else {"gradients": 0}
-        moments.append(Estimate("sampling", idle.terms | kept | resident | {"cache": cache}, idle.offloaded))
-    return max(moments, key=lambda each: each.peak)
+        terms["cache"] = min(share * group, max(group, cache_room(machine.device, machine.capacity_gib)))
+    return Estimate("sampling", terms, idle.offloaded)
 
 
 def group_tokens(recipe: Recipe) -> int:
     """The most that one prompt and its samples come to, with the prompt counted once."""
-    prompt, new = _longest(recipe)
+    prompt, new = longest(recipe)
     return prompt + recipe.online.samples_per_prompt * new
 
 
-def _longest(recipe: Recipe) -> tuple[int, int]:
+def longest(recipe: Recipe) -> tuple[int, int]:
     """The lengths of prompt and sample at which a group holds the most tokens."""
     train, new = recipe.train, recipe.online.max_new_tokens
     prompt = max(1, min(train.max_length - new, train.max_prompt_length or train.max_length))
@@ -100,9 +125,7 @@ def _sharing(step: Step, prompt: int, new: int, group: int) -> Estimate:
 
 
 def obstacle(recipe: Recipe, machine: Machine, sharding: str) -> str | None:
-    if sharding in ("zero3", "fsdp"):
-        return f"{recipe.stage} samples from whole weights, and it splits them; zero2 splits only the optimizer's state"
-    return None
+    return gathering.vllm_obstacle(recipe, sharding)
 
 
 def deviations(recipe: Recipe, machine: Machine) -> list[str]:
@@ -133,7 +156,7 @@ def notes(recipe: Recipe, machine: Machine) -> list[str]:
     online, prompts = recipe.online, recipe.train.global_batch
     lines = [
         f"Batches count prompts: a step samples {prompts} x {online.samples_per_prompt} replies of up to "
-        f"{_longest(recipe)[1]} tokens, and trains on them once."
+        f"{longest(recipe)[1]} tokens, and trains on them once."
     ]
     specs = [each.spec for each in rewards_of(recipe)]
     if STAND_IN in specs:

@@ -53,6 +53,11 @@ class Plan:
     extra_models: int = 0  # The most that train.keep_models and train.select=best hold on disk.
     evaluation: dict[str, Any] | None = None  # Where the closing evaluation holds the model, if there is one.
     aims: list[str] = field(default_factory=list)  # A published run's scores, and how to measure ours.
+    gathered_layers: int | None = None  # Split layers that stay whole while sampling. The rest are gathered per token.
+
+    @property
+    def splits_weights(self) -> bool:
+        return self.sharding in ("zero3", "fsdp")
 
     @property
     def world_size(self) -> int:

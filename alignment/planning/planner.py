@@ -1,6 +1,7 @@
 """Recipe and hardware in, plan out."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from alignment.planning import (
     costs,
     earlier_run,
     evaluation,
+    gathering,
     hardware,
     methods,
     online,
@@ -77,9 +79,13 @@ def _first_method_that_fits(
     for method in earlier:
         recipe = compose(method)
         outcome = search(recipe, machine, offload=False)
-        if outcome.best.fits:
+        best, asked = outcome.best, recipe.hw.sharding or gathering.pinned(recipe) is not None
+        if not best.fits:
+            lost[f"method={method}"] = f"at its leanest ({best.choice.strategy}) {best.shortfall}"
+        elif (streamed := best.streamed_layers(recipe)) and not asked:
+            lost[f"method={method}"] = f"fits ({best.choice.strategy}), but gathers {streamed} layers for every token"
+        else:
             return recipe, outcome, lost
-        lost[f"method={method}"] = f"at its leanest ({outcome.best.choice.strategy}) {outcome.best.shortfall}"
     # With no method left to fall back on, offload is better than a refusal.
     recipe = compose(last)
     return recipe, search(recipe, machine), lost
@@ -88,9 +94,10 @@ def _first_method_that_fits(
 def smaller(recipe: Recipe, plan: Plan) -> Plan | None:
     """The next leaner plan after a real out-of-memory error, or None. Method, global batch and pins are kept."""
     machine = hardware.resolve(dataclasses.replace(recipe.hw, devices=plan.devices, nodes=plan.nodes))
-    failed = weigh(recipe, machine, Choice(Strategy(plan.sharding, plan.offload), plan.checkpointing, plan.micro_batch))
-    for choice in _leaner_choices(recipe, machine, failed.choice):
-        trial = weigh(recipe, machine, choice)
+    strategy = Strategy(plan.sharding, plan.offload)
+    failed = weigh(recipe, machine, Choice(strategy, plan.checkpointing, plan.micro_batch, plan.gathered_layers or 0))
+    for choice, count in itertools.product(_leaner_choices(recipe, machine, failed.choice), _layers(recipe, failed)):
+        trial = weigh(recipe, machine, dataclasses.replace(choice, gathered_layers=count))
         if trial.fits and trial.peak_gib < failed.peak_gib:
             leaner = _plan(recipe, machine, trial, plan.steps)
             kept = [line for line in plan.deviations if line.startswith("method")]
@@ -99,6 +106,14 @@ def smaller(recipe: Recipe, plan: Plan) -> Plan | None:
             leaner.notes.append(f"A plan with a predicted peak of {plan.peak_gib:.1f} GiB ran out of memory.")
             return leaner
     return None
+
+
+def _layers(recipe: Recipe, failed: Trial) -> list[int]:
+    """How many to keep whole while sampling, after a plan has failed: no more than it did, or else a quarter fewer."""
+    if not recipe.is_online or gathering.pinned(recipe) is not None:
+        return [failed.choice.gathered_layers]
+    whole = failed.step.depth - failed.streamed_layers(recipe)
+    return [whole, whole * 3 // 4]
 
 
 def _leaner_choices(recipe: Recipe, machine: Machine, failed: Choice) -> list[Choice]:
@@ -153,6 +168,9 @@ def _plan(recipe: Recipe, machine: Machine, trial: Trial, steps: int | None, row
         evaluation=_evaluation(recipe, machine, step) if recipe.eval.enabled else None,
         aims=published_scores.aims(recipe),
     )
+    if gathering.applies(recipe, step.sharding):
+        plan.gathered_layers = min(choice.gathered_layers, step.depth)
+        plan.notes.append(gathering.note(step, plan.gathered_layers, online.longest(recipe)[1]))
     return timing.with_time(plan, steps, costs.step_seconds(recipe, step, passes, machine))
 
 

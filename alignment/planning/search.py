@@ -1,8 +1,9 @@
 """The best way to carry out a recipe whose method is settled."""
 
-from dataclasses import dataclass
+import bisect
+from dataclasses import dataclass, replace
 
-from alignment.planning import budgets, costs, online, settings
+from alignment.planning import budgets, costs, gathering, online, settings
 from alignment.planning.hardware import Machine
 from alignment.planning.host import GIB
 from alignment.planning.memory import Estimate, estimate
@@ -28,6 +29,11 @@ class Trial:
     def fits(self) -> bool:
         return self.shortfall is None
 
+    def streamed_layers(self, recipe: Recipe) -> int:
+        """Those that are gathered again for every sampled token."""
+        splits = gathering.applies(recipe, self.step.sharding)
+        return max(0, self.step.depth - self.choice.gathered_layers) if splits else 0
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -39,7 +45,8 @@ def weigh(recipe: Recipe, machine: Machine, choice: Choice) -> Trial:
     step = build_step(recipe, machine, choice)
     memory = estimate(step)
     if recipe.is_online:
-        memory = online.estimate(recipe, machine, step, memory, settings.shares_prefixes(recipe))
+        shares = settings.shares_prefixes(recipe)
+        memory = online.estimate(recipe, machine, step, memory, shares, choice.gathered_layers)
     peak, ram = memory.peak / GIB, costs.host_ram_gib(step, memory, machine)
     shortfall = None
     budget = machine.budget_gib(choice.strategy.sharding)
@@ -79,11 +86,22 @@ def best_under(recipe: Recipe, machine: Machine, strategy: Strategy) -> Trial:
     """Gradient checkpointing only where no micro-batch fits without it; then the largest micro-batch that fits."""
     *larger, smallest = micro_batches(recipe, machine, strategy.sharding)
     for checkpointing in checkpointing_options(recipe):
-        leanest = weigh(recipe, machine, Choice(strategy, checkpointing, smallest))
+        leanest = weigh(recipe, machine, Choice(strategy, checkpointing, smallest, gathering.pinned(recipe) or 0))
         if leanest.fits:
-            trials = (weigh(recipe, machine, Choice(strategy, checkpointing, size)) for size in larger)
-            return next((trial for trial in trials if trial.fits), leanest)
+            trials = (weigh(recipe, machine, replace(leanest.choice, micro_batch=size)) for size in larger)
+            return _gathering_most(recipe, machine, next((trial for trial in trials if trial.fits), leanest))
     return leanest
+
+
+def _gathering_most(recipe: Recipe, machine: Machine, trial: Trial) -> Trial:
+    """With as many layers whole while sampling as fit. Training is over by then, so they cost it nothing."""
+    if not trial.streamed_layers(recipe) or gathering.pinned(recipe) is not None:
+        return trial
+
+    def keeping(count: int) -> Trial:
+        return weigh(recipe, machine, replace(trial.choice, gathered_layers=count))
+
+    return keeping(bisect.bisect(range(1, trial.step.depth + 1), False, key=lambda count: not keeping(count).fits))
 
 
 def search(recipe: Recipe, machine: Machine, offload: bool = True) -> Outcome:
@@ -91,17 +109,26 @@ def search(recipe: Recipe, machine: Machine, offload: bool = True) -> Outcome:
     usable, passed_over = settings.strategies(recipe, machine)
     tried = [s for s in usable if offload or recipe.hw.offload or not s.offload]
     trials = [best_under(recipe, machine, strategy) for strategy in tried]
-    best = next((trial for trial in trials if trial.fits), None) or min(trials, key=lambda trial: trial.peak_gib)
-    reasons = {str(trial.choice.strategy): _why_lost(trial, best) for trial in trials if trial is not best}
+    fitting = sorted((trial for trial in trials if trial.fits), key=lambda trial: _sampling_cost(recipe, trial))
+    best = fitting[0] if fitting else min(trials, key=lambda trial: trial.peak_gib)
+    reasons = {str(trial.choice.strategy): _why_lost(recipe, trial, best) for trial in trials if trial is not best}
     reasons |= passed_over
     return Outcome(best, {str(s): reasons[str(s)] for s in settings.STRATEGIES if str(s) in reasons})
 
 
-def _why_lost(trial: Trial, best: Trial) -> str:
+def _sampling_cost(recipe: Recipe, trial: Trial) -> tuple[bool, int]:
+    """Gathering layers for every token costs more than anything that a strategy does once a micro-batch."""
+    streamed = trial.streamed_layers(recipe)
+    return bool(streamed) and trial.choice.strategy.offload, streamed
+
+
+def _why_lost(recipe: Recipe, trial: Trial, best: Trial) -> str:
     if trial.shortfall:
         return trial.shortfall
     strategy, winner = trial.choice.strategy, best.choice.strategy
-    if strategy.offload and not winner.offload:
+    if (streamed := trial.streamed_layers(recipe)) > best.streamed_layers(recipe):
+        cost = f"gathers {streamed} of {trial.step.depth} layers for every sampled token"
+    elif strategy.offload and not winner.offload:
         cost = "moves state between GPU and host at every step"
     elif strategy.sharding == "device_map":
         cost = "keeps one GPU busy at a time"

@@ -20,6 +20,7 @@ class Choice:
     strategy: Strategy
     checkpointing: bool
     micro_batch: int
+    gathered_layers: int = 0  # Where an online stage samples from split weights.
 
 
 def sequences_per_row(recipe: Recipe) -> int:

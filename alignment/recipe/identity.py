@@ -14,6 +14,7 @@ _INCIDENTAL = (
     "hw", "hub", "eval", "report_to", "output_dir", "size", "model.name", "model.shape", "model.trust_remote_code",
     "train.log_steps", "train.save_steps", "train.save_minutes", "train.keep_checkpoints", "published", "commits",
     "online.accept_changed_reward", "online.vllm", "online.vllm_memory", "online.vllm_url", "train.keep_models",
+    "online.gathered_layers",
 )  # fmt: skip
 # Incidental too, unless validation chooses the model.
 _OF_VALIDATION = ("train.eval_steps", "train.eval_rows", "mezo.eval_steps")

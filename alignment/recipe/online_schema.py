@@ -21,3 +21,4 @@ class Online:
     vllm_memory: float = 0.3  # The share of each training GPU that vLLM takes.
     vllm_url: str | None = None  # The address of a `vllm serve` that runs on other GPUs.
     unstopped_penalty: float | None = None  # Subtracted from the reward of a sample that reaches the length limit.
+    gathered_layers: int | None = None  # Under zero3 and fsdp, layers kept whole while sampling; null: as many as fit.

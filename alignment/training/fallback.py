@@ -4,7 +4,7 @@ import dataclasses
 
 from alignment.errors import OutOfMemory
 from alignment.models.route import Route
-from alignment.planning import hardware
+from alignment.planning import hardware, online
 from alignment.planning.host import GIB
 from alignment.planning.memory import estimate
 from alignment.planning.plan import Plan
@@ -41,4 +41,8 @@ def peak_gib(recipe: Recipe, plan: Plan, route: Route) -> float:
         taken = build_step(plain, machine, choice)
     head = "full" if route.head == "logits" else taken.head
     taken = dataclasses.replace(taken, head=head, fused_layers=route.fused_layers)
-    return plan.peak_gib + (estimate(taken).peak - estimate(planned).peak) / GIB
+    more = (estimate(taken).peak - estimate(planned).peak) / GIB
+    if plan.peak_moment == "sampling":  # Training has room to grow before it sets the peak.
+        training = online.while_training(recipe, machine, planned, estimate(planned), plan.share_prefixes)
+        return max(plan.peak_gib, training.peak / GIB + more)
+    return plan.peak_gib + more

@@ -20,7 +20,7 @@ from alignment.models.speed import is_attention_only, unwrap_adapter
 from alignment.planning.earlier_run import VLLM_AFTER_ADAPTER
 from alignment.planning.plan import Plan
 from alignment.recipe.schema import Recipe
-from alignment.training import drawing, ranks, rollouts, trl_private
+from alignment.training import drawing, ranks, rollouts, split_sampling, strategy, trl_private
 from alignment.training.packing import Size, pack
 from alignment.training.rollouts import Sample
 from alignment.training.starting_policy import StartingPolicy
@@ -46,13 +46,14 @@ class OnlineTrainer(StepTrainer):
                 "with sft and start from that run's `alignment export`, or set online.vllm=false."
             )
         self.chat, self.samples, self.sample_metrics = chat, list[Sample](), dict[str, float]()
-        self.rewards = StepRewards(recipe, plan, chat)
+        with strategy.loading_whole():
+            self.rewards = StepRewards(recipe, plan, chat)
         # TRL reads these two when it starts vLLM: the tokens to stop at, and the groups that it may be given at once.
         config.generation_kwargs = {"stop_token_ids": chat.stop_ids} if online.vllm else None
         config.steps_per_generation = plan.micro_batch * plan.accumulation
         super().__init__(recipe, plan, *args, reward_funcs=self.rewards.give, **trl_arguments)
         self.current_gradient_accumulation_steps = plan.accumulation
-        self.starting_policy = StartingPolicy()
+        self.starting_policy = StartingPolicy(lambda: strategy.drop_gathered(self))
         if recipe.loss.beta:
             self.add_callback(self.starting_policy)
 
@@ -124,7 +125,7 @@ class OnlineTrainer(StepTrainer):
             passes = [[sample for index in indices for sample in drawn[index]] for indices in pack(sizes, budget)]
             passes = self.with_fillers(passes, max(ranks.gather(len(passes))))
         if self.recipe.loss.beta:
-            self.compare([each for each in passes if each])
+            self.compare(passes)
         total = self.judge(step, groups)
         return [self.pass_of(each, total) if each else self.trial_batch([self.filler]) for each in passes], None
 
@@ -136,10 +137,11 @@ class OnlineTrainer(StepTrainer):
             for number in range(size)
         ]
         if recipe.online.vllm:
+            strategy.drop_gathered(self)
             samples = drawing.sample_with_vllm(trl_private.vllm_engine(self), wishes, size, self.chat.stop_ids)
         else:
             model = unwrap_adapter(self.accelerator.unwrap_model(self.model, keep_torch_compile=False))
-            with self.accelerator.autocast():
+            with split_sampling.readable(self), self.accelerator.autocast():
                 samples = drawing.sample_here(
                     model, wishes, recipe, self.plan, self.chat.stop_ids, is_attention_only(model)
                 )
@@ -148,7 +150,8 @@ class OnlineTrainer(StepTrainer):
         return samples
 
     def reward(self, rows: list[Row], samples: list[Sample], step: int | None = None) -> None:
-        self.rewards.give(rows, samples, step)
+        with strategy.loading_whole():
+            self.rewards.give(rows, samples, step)
 
     def judge(self, step: int, groups: dict[int, list[Sample]]) -> int:
         """Give this rank's samples their advantages. Returns what the whole step's loss is a mean over."""
@@ -190,6 +193,11 @@ class OnlineTrainer(StepTrainer):
 
     @torch.no_grad()
     def log_probs(self, samples: list[Sample]) -> list[list[float]]:
+        """Where weights are split, every rank must make equally many calls, if need be without samples."""
+        if not samples:
+            if self.plan.splits_weights:
+                self.scores(self.model, self.trial_batch([self.filler])["samples"])
+            return []
         rows = self.scores(self.model, samples).log_probs.tolist()
         return [row[: len(sample.ids)] for row, sample in zip(rows, samples, strict=True)]
 

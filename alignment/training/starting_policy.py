@@ -5,25 +5,28 @@ policy and reference agree to the last bit.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
-from alignment.models.sharded import trainable
+from alignment.models.sharded import own_part, trainable
 
 
 class StartingPolicy(TrainerCallback):
-    """Comes before the callback that loads a checkpoint."""
+    """Comes before the callback that loads a checkpoint. Of split weights, each rank keeps its own shards."""
 
-    def __init__(self) -> None:
+    def __init__(self, drop_gathered: Callable[[], None] = lambda: None) -> None:
+        """`drop_gathered` discards whole copies of split weights, which would outlast an exchange of their shards."""
+        self._drop_gathered = drop_gathered
         self._parameters: list[nn.Parameter] = []
         self._others: list[Tensor] = []
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: nn.Module, **kwargs: Any) -> None:
+        self._drop_gathered()
         self._parameters = list(trainable(model).values())
-        self._others = [parameter.detach().clone() for parameter in self._parameters]
+        self._others = [own_part(parameter).clone() for parameter in self._parameters]
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
@@ -35,5 +38,10 @@ class StartingPolicy(TrainerCallback):
             self._exchange()
 
     def _exchange(self) -> None:
-        for index, parameter in enumerate(self._parameters):
-            parameter.data, self._others[index] = self._others[index], parameter.data
+        """By value, since ZeRO and FSDP read a parameter through views of its memory."""
+        self._drop_gathered()
+        for parameter, other in zip(self._parameters, self._others, strict=True):
+            own = own_part(parameter)
+            spare = own.clone()
+            own.copy_(other)
+            other.copy_(spare)

@@ -71,6 +71,29 @@ def reshard(model: Any) -> None:
             layer.reshard()
 
 
+def drop_gathered(trainer: Any) -> None:
+    """Leaves only the shards. ZeRO-3 keeps small weights whole, and others that it has fetched ahead."""
+    reshard(trainer.model)
+    if trainer.plan.sharding == "zero3" and trainer.model_wrapped is not trainer.model:
+        # The engine's method of this name would also collect garbage and empty CUDA's cache.
+        trainer.model_wrapped.optimizer.empty_partition_cache()
+
+
+@contextlib.contextmanager
+def loading_whole() -> Iterator[None]:
+    """For a model besides the policy, such as a reward model, or one that a reward function loads.
+
+    transformers would split it under ZeRO-3, and under FSDP leave it without weights on all ranks but the first.
+    """
+    reads_once = os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
+    try:
+        with trl_private.no_zero3_loading():
+            yield
+    finally:
+        if reads_once is not None:
+            os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = reads_once
+
+
 def check(plan: Plan, trainer: Any) -> None:
     found = (*running(trainer), ranks.world_size(), trainer.args.device.type)
     if found != (plan.sharding, plan.offload, plan.world_size, plan.device):

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from peft.tuners.trainable_tokens import layer as token_layer
 from transformers import Trainer
+from transformers.integrations import deepspeed as transformers_deepspeed
 from trl.import_utils import TRLExperimentalWarning
 from trl.trainer import dpo_trainer, grpo_trainer, kto_trainer, rloo_trainer
 
@@ -137,6 +138,32 @@ def show_token_tables_again(model: Any) -> None:
     """Undoes the above, once FSDP has wrapped the model."""
     for name in ("get_input_embeddings", "get_output_embeddings"):
         vars(model).pop(name, None)
+
+
+def no_zero3_loading() -> contextlib.AbstractContextManager[None]:
+    """transformers has a public way to forget DeepSpeed's config, but none to get it back."""
+    return replaced(transformers_deepspeed, "_hf_deepspeed_config_weak_ref", None)
+
+
+@contextlib.contextmanager
+def without_sharding_hooks(model: torch.nn.Module) -> Iterator[None]:
+    """Takes out the hooks by which ZeRO-3 and FSDP gather and release weights, and puts them back in their order.
+
+    TRL registers DeepSpeed's anew, which costs the order of calls that it has recorded for prefetching.
+    """
+    tables = [table for layer in model.modules() for table in (layer._forward_pre_hooks, layer._forward_hooks)]
+    earlier = [(table, dict(table)) for table in tables if table]
+    for table, hooks in earlier:
+        for key, hook in hooks.items():
+            if getattr(hook, "__module__", "").startswith(("deepspeed.", "torch.distributed.")):
+                del table[key]
+    try:
+        yield
+    finally:
+        for table, hooks in earlier:
+            later = {key: hook for key, hook in table.items() if key not in hooks}
+            table.clear()
+            table.update(hooks | later)
 
 
 def prepare_without_gradients(trainer: Any) -> None:
