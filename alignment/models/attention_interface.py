@@ -1,4 +1,4 @@
-"""What we register with transformers: a mask function and an attention function that serve a Layout.
+"""What we register with transformers: a mask function and an attention function that serve a Layout, or sampling.
 
 Both are the model's own for any other call. What a model asks of them and we do not serve is an error, never ignored.
 """
@@ -7,7 +7,7 @@ import contextlib
 import contextvars
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,9 +16,12 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from alignment.models.attention import Heads, SegmentAttention
 from alignment.models.attention_kernels import Options
+from alignment.models.kept_keys import Pass
 
 # These reach an attention function without changing its result. The window counts as the mask has it.
 _WITHOUT_EFFECT = {"sliding_window", "position_ids", "use_cache", "return_dict", "output_router_logits"}
+# By whether the model's own is eager. transformers would take a name containing "sdpa" or "flash" for one of its own.
+_NAMES = {True: "segments_or_eager", False: "segments_or_fused"}
 
 
 class Unserved(Exception):
@@ -47,12 +50,13 @@ class Requests:
             self.unserved.append(str(error))
 
 
-_listener: contextvars.ContextVar[SegmentAttention | Requests | None] = contextvars.ContextVar("listener", default=None)
+_Listener = SegmentAttention | Pass | Requests
+_listener: contextvars.ContextVar[_Listener | None] = contextvars.ContextVar("listener", default=None)
 
 
 @contextlib.contextmanager
-def answered_by(listener: SegmentAttention | Requests) -> Iterator[None]:
-    """Inside, masks are made for this layout, or the model's requests are written down."""
+def answered_by(listener: _Listener) -> Iterator[None]:
+    """Inside, masks are made for this layout or this pass of sampling, or the model's requests are written down."""
     token = _listener.set(listener)
     try:
         yield
@@ -60,11 +64,23 @@ def answered_by(listener: SegmentAttention | Requests) -> Iterator[None]:
         _listener.reset(token)
 
 
+def is_sampling() -> bool:
+    return isinstance(_listener.get(), Pass)
+
+
+def is_served(config: Any) -> bool:
+    """Whether a model of this config attends through us."""
+    return config.get_text_config()._attn_implementation in _NAMES.values()
+
+
 def register(fallback: str) -> str:
     """Returns the name of the implementation. Without a layout it is `fallback`."""
 
     def make_mask(*, mask_function: Callable[..., Tensor], **kwargs: Any) -> Any:
         listener = _listener.get()
+        if isinstance(listener, Pass):
+            window = window_of(mask_function, listener.kept.longest)
+            return torch.empty(1, 1, 0, window or 0, dtype=torch.bool, device=kwargs["device"])
         if isinstance(listener, SegmentAttention):
             # It holds nothing, and says the window by its shape, which survives any move or cast on the way to a layer.
             window = window_of(mask_function, max(listener.key_lengths))
@@ -90,8 +106,14 @@ def register(fallback: str) -> str:
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         is_ours = attention_mask is not None and attention_mask.shape[:-1] == (1, 1, 0)
+        if isinstance(listener := _listener.get(), Pass):
+            if attention_mask is None or not is_ours:
+                raise Unserved(f"{type(module).__name__} makes a mask of its own")
+            flat = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
+            options = replace(_heads(query, key, value, **kwargs).options, window=attention_mask.shape[-1] or None)
+            return listener(*flat, options=options, sinks=kwargs.get("s_aux")).unflatten(0, (len(query), -1)), None
         if segment_attention is None and not is_ours:
-            if isinstance(listener := _listener.get(), Requests):
+            if isinstance(listener, Requests):
                 with listener.noting_faults():
                     listener.heads.append(_heads(query, key, value, **kwargs))
             return _own_attention(module, fallback)(module, query, key, value, attention_mask, **kwargs)
@@ -106,8 +128,7 @@ def register(fallback: str) -> str:
         output = segment_attention(query, key, value, options.scale, options.dropout, window, options.softcap, sinks)
         return output[None], None
 
-    # transformers would treat a name containing "sdpa" or "flash" as one of its own kernels.
-    name = "segments_or_eager" if fallback == "eager" else "segments_or_fused"
+    name = _NAMES[fallback == "eager"]
     AttentionInterface.register(name, attend)
     AttentionMaskInterface.register(name, make_mask)
     return name

@@ -32,7 +32,7 @@ def fuse_layers(model: nn.Module) -> Callable[[], None]:
     """Returns what undoes it. Not for ZeRO-3, which gathers a weight only when the module that owns it is called."""
     earlier = {}
     for layer in model.modules():
-        if _is_linear_lora(layer):
+        if is_linear_lora(layer):
             earlier[layer] = layer.forward
             _fuse_lora(layer)
         elif norm := _as_norm(layer):
@@ -59,7 +59,7 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
 
 
-def _is_linear_lora(layer: nn.Module) -> bool:
+def is_linear_lora(layer: nn.Module) -> bool:
     """One of PEFT's own, with one plain adapter. Adapters on experts wrap no linear layer."""
     return (
         isinstance(layer, LoraLayer)
@@ -113,12 +113,13 @@ def _fuse_lora(layer: LoraLayer) -> None:
     def forward(inputs: Tensor) -> Tensor:
         if layer.disable_adapters or layer.merged:
             return own_forward(inputs)
-        down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        held = vars(layer).get("held")  # Cast already, while sampling.
+        down, up = held or (layer.lora_A["default"].weight, layer.lora_B["default"].weight)
         dtype = compute_dtype(down)
         flat = inputs.flatten(0, -2)
         output = layer.base_layer(flat)
         # A new adapter adds exactly nothing to the reference pass. Only on a CPU is it free to look.
-        if torch.is_grad_enabled() or not flat.is_cpu or up.any():
+        if held or torch.is_grad_enabled() or not flat.is_cpu or up.any():
             reduced = F.linear(layer.lora_dropout["default"](flat).to(dtype), down.to(dtype))
             # Other layers may return a view, or a tensor that their backward pass needs.
             add = Tensor.addmm_ if type(layer.base_layer) is nn.Linear else Tensor.addmm

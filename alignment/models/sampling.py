@@ -1,7 +1,6 @@
 """Samples from a language model. Each is decided by its own seed, and not by the batch or device that it falls on."""
 
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,23 +10,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import (
-    Cache,
     GenerationConfig,
     LogitsProcessor,
     LogitsProcessorList,
     PreTrainedModel,
-    RepetitionPenaltyLogitsProcessor,
     TopKLogitsWarper,
     TopPLogitsWarper,
 )
 
 from alignment.errors import RunFailed
+from alignment.models.attention_interface import Unserved
 from alignment.models.attention_kernels import without_cudnn
-from alignment.models.growing_cache import closing_gaps, write_in_place
+from alignment.models.kept_keys import sent
+from alignment.models.live_batch import LiveBatch, left_padded
 from alignment.models.route import route_of
+from alignment.models.sampling_check import live_options
+from alignment.models.sampling_queue import MOST_ROWS, Queue
 from alignment.models.shared_prefix import obstacle
+from alignment.planning.online import LOGIT_BYTES
 
-_WORTH_SHARING = 64  # Tokens saved, for one more forward pass.
 # Is given a wish's index, its sample so far and whether that is over, after every token. Returns whether it is over.
 Watch = Callable[[int, list[int], bool], bool]
 
@@ -59,10 +60,16 @@ def draw(logits: Tensor, streams: Sequence[np.random.RandomState], sampling: Sam
     in a near tie. One number against the cumulative sum would not do: rounding shifts that by more than a rare token's
     width. Drawing a block of the vocabulary and then a token in it needs hundreds of numbers, not one for every token.
     """
+    tokens = _draw(logits, streams, sampling)
+    _checked(tokens.tolist())
+    return tokens
+
+
+def _draw(logits: Tensor, streams: Sequence[np.random.RandomState], sampling: Sampling) -> Tensor:
+    """-1 for a row that is not finite. Nothing here waits for a GPU."""
     if not sampling.temperature:
         best, tokens = logits.max(-1)
-        _check_finite(best)
-        return tokens
+        return tokens.where(best.isfinite(), -1)
     logits = logits.float() if sampling.temperature == 1 else logits.float() / sampling.temperature
     if sampling.top_k:
         logits = TopKLogitsWarper(sampling.top_k)(None, logits)
@@ -74,15 +81,17 @@ def draw(logits: Tensor, streams: Sequence[np.random.RandomState], sampling: Sam
     side = math.isqrt(words - 1) + 1
     blocks = F.pad(logits.softmax(-1), (0, side * side - words)).view(rows, side, side)
     masses = blocks.sum(-1)
-    _check_finite(masses)
-    noise = masses.new_tensor(np.stack([stream.standard_exponential((2, side)) for stream in streams]))
-    block = (masses / noise[:, 0]).argmax(-1)
-    return block * side + (blocks[torch.arange(rows), block] / noise[:, 1]).argmax(-1)
+    noise = np.stack([stream.standard_exponential((2, side)) for stream in streams], dtype=np.float32)
+    first, second = sent(noise, logits.device).unbind(1)
+    block = (masses / first).argmax(-1)
+    tokens = block * side + (blocks[torch.arange(rows, device=block.device), block] / second).argmax(-1)
+    return tokens.where(masses.isfinite().all(-1), -1)
 
 
-def _check_finite(values: Tensor) -> None:
-    if not values.isfinite().all():
+def _checked(tokens: list[int]) -> list[int]:
+    if min(tokens) < 0:
         raise RunFailed("The model's probabilities are not finite. Lower train.lr; in fp16, use hw.precision=fp32.")
+    return tokens
 
 
 @torch.no_grad()
@@ -92,68 +101,103 @@ def sample_sharing(
     wishes: Sequence[Wish],
     sampling: Sampling,
     watch: Watch | None = None,
-    share_opening: bool = False,
+    room: float = math.inf,
 ) -> list[list[int]]:
-    """For models of attention alone. Equal prompts are read once, and a sample that has ended costs nothing more.
+    """A prompt is read once, a sample that has ended costs nothing more, and a waiting one takes its place.
 
-    With `share_opening`, so are the tokens that all prompts begin with, such as a system turn.
+    The cache and the logits stay within `room` bytes, if one prompt's samples fit in that. A model that cannot be
+    served so is sampled plainly.
     """
-    prompts = {prompt: place for place, prompt in enumerate(dict.fromkeys(wish.prompt for wish in wishes))}
-    shared, cache = _read_opening(model, list(prompts)) if share_opening else (0, None)
-    ids, mask = _left_padded([prompt[shared:] for prompt in prompts], model.device)
-    mask = F.pad(mask, (shared, 0), value=1)
-    streams = [np.random.RandomState(list(wish.seed)) for wish in wishes]
-    samples: list[list[int]] = [[] for _ in wishes]
-    output = model(
-        input_ids=ids,
-        attention_mask=mask,
-        position_ids=(mask.cumsum(1) - 1).clamp(min=0)[:, shared:],
-        cache=cache,
-        use_cache=True,
-        logits_to_keep=1,
-    )
-    rows = torch.tensor([prompts[wish.prompt] for wish in wishes], device=model.device)
-    cache, logits, mask = output.cache, output.logits[rows, -1], mask[rows]
-    cache.reorder_cache(rows)
-    write_in_place(cache)
-    live, (text, _) = list(range(len(wishes))), _left_padded([wish.prompt for wish in wishes], logits.device)
-    while True:
-        if sampling.repetition_penalty != 1:
-            logits = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))(text, logits.float())
-        tokens = draw(logits, [streams[index] for index in live], sampling)
-        going = []
-        for row, (index, token) in enumerate(zip(live, tokens.tolist(), strict=True)):
+    batch = _live_batch(model, wishes, sampling)
+    if batch is None:
+        return sample_in_batches(model, wishes, sampling, watch, room)
+    queue, samples = Queue(batch, [(wish.prompt, wish.limit) for wish in wishes], room), [list[int]() for _ in wishes]
+    live: list[int] = []
+    streams: dict[int, np.random.RandomState] = {}
+    parts: list[Tensor] = []  # The logits of the live rows.
+    penalty = _Penalty(sampling.repetition_penalty)
+    while live or queue:
+        groups, joining = queue.admit()
+        if groups:
+            parts.append(batch.add(groups, room))
+            streams |= {index: np.random.RandomState(list(wishes[index].seed)) for index in joining}
+            penalty.add([wishes[index].prompt for index in joining], parts[-1])
+            live += joining
+        logits = penalty(torch.cat(parts) if len(parts) > 1 else parts[0])
+        tokens, going = _checked(_draw(logits, [streams[index] for index in live], sampling).tolist()), []
+        logits, parts = None, []
+        for row, (index, token) in enumerate(zip(live, tokens, strict=True)):
             samples[index].append(token)
             over = token in sampling.stop_ids or len(samples[index]) >= wishes[index].limit
-            if not ((watch and watch(index, samples[index], over)) or over):
+            if (watch and watch(index, samples[index], over)) or over:
+                del streams[index]
+            else:
                 going.append(row)
-        if not going:
-            return samples
-        if len(going) < len(live):
-            going = closing_gaps(going)
-            cache.reorder_cache(torch.tensor(going, device=model.device))
-            live, tokens, mask, text = [live[row] for row in going], tokens[going], mask[going], text[going]
-        text = torch.cat([text, tokens[:, None]], 1)
-        positions, mask = mask.sum(1, keepdim=True), F.pad(mask, (0, 1), value=1)
-        logits = model(
-            input_ids=tokens[:, None],
-            attention_mask=mask,
-            position_ids=positions,
-            cache=cache,
-            use_cache=True,
-        ).logits[:, -1]
+        order = batch.keep(going) if len(going) < len(live) else going
+        live, tokens = [live[row] for row in order], [tokens[row] for row in order]
+        penalty.go_on(order, tokens)
+        if live:
+            parts.append(batch.step(tokens))
+    return samples
 
 
-def _read_opening(model: PreTrainedModel, prompts: list[tuple[int, ...]]) -> tuple[int, Cache | None]:
-    """How many tokens the prompts have in common, and a cache that holds those for each of them."""
-    opening = os.path.commonprefix([prompt[:-1] for prompt in prompts])
-    if len(opening) * (len(prompts) - 1) < _WORTH_SHARING:
-        return 0, None
-    cache = model(input_ids=torch.tensor([opening], device=model.device), use_cache=True, logits_to_keep=1).cache
-    if any(cache.is_sliding):  # The padding would come after the opening, and a window would count it.
-        return 0, None
-    cache.reorder_cache(torch.zeros(len(prompts), dtype=torch.long, device=model.device))
-    return len(opening), cache
+def _live_batch(model: PreTrainedModel, wishes: Sequence[Wish], sampling: Sampling) -> LiveBatch | None:
+    if not wishes or sampling.rules or (options := live_options(model)) is None:
+        return None
+    try:
+        return LiveBatch(model, max(len(wish.prompt) + wish.limit for wish in wishes), **options)
+    except Unserved:  # Attention by chunks is served in rows that are shorter than a chunk.
+        return None
+
+
+class _Penalty:
+    """transformers' repetition penalty, for rows of unequal length."""
+
+    def __init__(self, factor: float) -> None:
+        self.factor = factor
+        self.seen: Tensor | None = None  # [rows, vocabulary]
+
+    def add(self, prompts: list[tuple[int, ...]], logits: Tensor) -> None:
+        if self.factor != 1:
+            ids = sent(left_padded(prompts)[0], logits.device)
+            new = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, ids, True)
+            self.seen = new if self.seen is None else torch.cat([self.seen, new])
+
+    def go_on(self, rows: list[int], tokens: list[int]) -> None:
+        if self.seen is not None:
+            kept, ids = sent(np.array([rows, tokens], dtype=np.int64), self.seen.device)
+            self.seen = self.seen[kept].scatter_(1, ids[:, None], True)
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self.seen is None:
+            return logits
+        logits = logits.float()
+        return torch.where(self.seen, torch.where(logits < 0, logits * self.factor, logits / self.factor), logits)
+
+
+def sample_in_batches(
+    model: PreTrainedModel, wishes: Sequence[Wish], sampling: Sampling, watch: Watch | None, room: float
+) -> list[list[int]]:
+    """`sample_plainly`, on as many wishes at a time as fit in `room` bytes."""
+    samples: list[list[int]] = [[] for _ in wishes]
+    left = sorted(range(len(wishes)), key=lambda index: -len(wishes[index].prompt))
+    while left:
+        each = _plain_bytes(model, len(wishes[left[0]].prompt), max(wishes[index].limit for index in left))
+        count = max(1, int(min(room / each, MOST_ROWS[model.device.type != "cpu"])))
+        batch, left = left[:count], left[count:]
+        for index, ids in zip(batch, sample_plainly(model, [wishes[index] for index in batch], sampling), strict=True):
+            ends = (end for end in range(1, len(ids) + 1) if watch and watch(index, ids[:end], end == len(ids)))
+            samples[index] = ids[: next(ends, len(ids))]
+    return samples
+
+
+def _plain_bytes(model: PreTrainedModel, prompt: int, limit: int) -> float:
+    """Of one row in `generate`: its cache when the reply is at its limit, reading its prompt, and its logits."""
+    config, table = model.config.get_text_config(), model.get_input_embeddings().weight
+    (words, hidden), heads = table.shape, getattr(config, "num_attention_heads", None) or 1
+    keys = (getattr(config, "num_key_value_heads", None) or heads) * (getattr(config, "head_dim", 0) or hidden / heads)
+    cached = 2 * getattr(config, "num_hidden_layers", 1) * keys * (prompt + limit)
+    return table.element_size() * (cached + (16 * hidden + prompt) * prompt) + LOGIT_BYTES * words
 
 
 @without_cudnn()
@@ -177,7 +221,7 @@ def sample_plainly(model: PreTrainedModel, wishes: Sequence[Wish], sampling: Sam
     )
     try:
         for (limit, _), batch in batches.items():
-            ids, mask = _left_padded([wish.prompt for wish in batch.values()], model.device)
+            ids, mask = (sent(each, model.device) for each in left_padded([wish.prompt for wish in batch.values()]))
             drawing = LogitsProcessorList([_Draw(list(batch.values()), sampling)])
             output = model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=limit, logits_processor=drawing)
             for index, row in zip(batch, output[:, ids.shape[1] :].tolist(), strict=True):
@@ -202,11 +246,3 @@ class _Draw(LogitsProcessor):
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         return torch.full_like(scores, -torch.inf).scatter_(1, draw(scores, self.streams, self.sampling)[:, None], 0.0)
-
-
-def _left_padded(prompts: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
-    """A row is padded with its own first token, since a repetition penalty does not heed the mask."""
-    width = max(map(len, prompts))
-    ids = [[prompt[0]] * (width - len(prompt)) + list(prompt) for prompt in prompts]
-    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-    return torch.tensor(ids, device=device), torch.tensor(mask, device=device)

@@ -1,6 +1,6 @@
 """Wraps a model's backbone so that it computes no padding and each shared prefix once.
 
-Callers see the same inputs and outputs. Generation, and any call that this cannot serve exactly, takes the model's
+Callers see the same inputs and outputs. Sampling, and any call that this cannot serve exactly, takes the model's
 own forward pass. Whether an architecture computes the same either way is for `self_check` to show.
 """
 
@@ -108,6 +108,7 @@ def _is_scoring_call(kwargs: dict[str, Any]) -> bool:
     mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
     return (
         kwargs.get("use_cache") is False
+        and not attention_interface.is_sampling()
         and kwargs.get("return_dict") is not False
         and all(each is None or (isinstance(each, Tensor) and each.ndim == 2) for each in (mask, positions))
         and not any(is_given(value) for name, value in kwargs.items() if name not in _SERVED)

@@ -13,7 +13,7 @@ from torch import Tensor
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_MMAP_THRESHOLD = 32 << 20
 # Below this, oneDNN's set-up for each new shape costs more than it saves.
-_SMALLEST_SIDE = 64
+SMALLEST_SIDE = 64
 
 
 def tune_process(device: str) -> None:
@@ -59,6 +59,6 @@ def use_onednn() -> torch.library.Library:
 
 
 def _multiply(left: Tensor, right: Tensor) -> Tensor:
-    if left.dtype == right.dtype == torch.float32 and min(*left.shape, *right.shape) >= _SMALLEST_SIDE:
+    if left.dtype == right.dtype == torch.float32 and min(*left.shape, *right.shape) >= SMALLEST_SIDE:
         return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
     return torch.mm(left, right, out=left.new_empty(0))

@@ -15,8 +15,9 @@ from alignment.recipe.shape import Shape, anatomy_of
 
 # Prompts are sampled together as far as this much memory goes. More rows make each token cheaper.
 _CARD_SHARE = 0.2
-_CPU_BYTES = GIB / 2
-_LOGIT_COPIES = 4  # In fp32, while a token is drawn.
+_CPU_BYTES = 2 * GIB
+CPU_COPY_BYTES = 2 * GIB  # The most that sampling on a CPU takes for copies of the weights.
+LOGIT_BYTES = 16  # Four copies in fp32, while a token is drawn.
 
 
 def cache_room(device: str, capacity_gib: float) -> float:
@@ -35,7 +36,7 @@ def cache_bytes(shape: Shape, width: int, tokens: int) -> float:
 
 
 def logit_bytes(shape: Shape) -> float:
-    return _LOGIT_COPIES * shape.vocab_size * 4
+    return LOGIT_BYTES * shape.vocab_size
 
 
 def _keys(shape: Shape, repeated: bool) -> list[int]:

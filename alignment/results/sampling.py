@@ -12,14 +12,13 @@ import torch
 from tqdm import tqdm
 
 from alignment.data.tokenizer import Chat
-from alignment.judging.scorers import batches_by_length
-from alignment.models.sampling import Sampling, Wish, sample_plainly, sample_sharing
-from alignment.models.speed import is_attention_only
+from alignment.models.held_weights import weights_held
+from alignment.models.sampling import Sampling, Watch, Wish, sample_sharing
+from alignment.planning.host import GIB
+from alignment.planning.online import cache_room
 
-# Tokens in the key-value cache at once. A row counts as at least a few, since its logits span the vocabulary.
-BATCH_TOKENS, _LEAST_TOKENS = 8192, 64
-# A GPU takes about as long over a token of many rows as of one, so it tries more.
-_GPU_BATCH_TOKENS = 4 * BATCH_TOKENS
+BATCH_TOKENS = 8192  # For programs that batch their own wishes. Sampling here goes by bytes.
+_LEAST_ROOM = 2**20
 
 
 @dataclass(frozen=True)
@@ -39,24 +38,38 @@ def sample(model: Any, chat: Chat, wishes: Sequence[Wish], temperature: float) -
 
 
 def sample_with(model: Any, chat: Chat, wishes: Sequence[Wish], sampling: Sampling) -> list[Reply]:
-    """Running out of memory halves the batches, and loses only the one that failed."""
-    shares = is_attention_only(model) and not sampling.rules
-    sampler = functools.partial(sample_sharing, share_opening=True) if shares else sample_plainly
-    sizes = [max(_LEAST_TOKENS, len(wish.prompt) + wish.limit) for wish in wishes]
-    room = _GPU_BATCH_TOKENS if model.device.type == "cuda" else BATCH_TOKENS
     replies: dict[int, Reply] = {}
     with tqdm(total=len(wishes), desc="Sampling", delay=20, leave=False) as bar:
-        while left := [index for index in range(len(wishes)) if index not in replies]:
-            batch = [left[place] for place in next(batches_by_length([sizes[index] for index in left], room))]
-            try:
-                samples = sampler(model, [wishes[index] for index in batch], sampling)
-            except torch.OutOfMemoryError:
-                if len(batch) == 1:
-                    raise
-                room = len(batch) * sizes[batch[0]] // 2
-                continue
-            for index, ids in zip(batch, samples, strict=True):
+
+        def keep(index: int, ids: list[int], over: bool) -> bool:
+            if over:
                 text = chat.reply_text(wishes[index].prompt, ids)
                 replies[index] = Reply(tuple(ids), text, stopped=ids[-1] in chat.stop_ids)
-            bar.update(len(batch))
+                bar.update()
+            return over
+
+        sample_watched(model, wishes, sampling, keep)
     return [replies[index] for index in range(len(wishes))]
+
+
+def sample_watched(model: Any, wishes: Sequence[Wish], sampling: Sampling, watch: Watch, room: float = 0) -> None:
+    """`watch` must say when a sample is over. Running out of memory halves the room, and loses only unfinished ones.
+
+    `room`: bytes for the cache, by default as many as an online stage takes.
+    """
+    gib = torch.cuda.get_device_properties(model.device).total_memory / GIB if model.device.type == "cuda" else 0
+    room, left = room or cache_room(model.device.type, gib), set(range(len(wishes)))
+
+    def told(asked: list[int], row: int, ids: list[int], over: bool) -> bool:
+        if over := watch(asked[row], ids, over):
+            left.remove(asked[row])
+        return over
+
+    with weights_held(model, max((wish.limit for wish in wishes), default=0)):
+        while asked := sorted(left):
+            try:
+                sample_sharing(model, [wishes[n] for n in asked], sampling, functools.partial(told, asked), room)
+            except torch.OutOfMemoryError:
+                if room < _LEAST_ROOM:
+                    raise
+                room /= 2

@@ -16,7 +16,7 @@ from alignment.data.tokenizer import Chat
 from alignment.errors import UserError
 from alignment.models.attention_kernels import without_cudnn
 from alignment.models.sampling import Wish
-from alignment.models.speed import is_attention_only, unwrap_adapter
+from alignment.models.speed import unwrap_adapter
 from alignment.planning.earlier_run import VLLM_AFTER_ADAPTER
 from alignment.planning.plan import Plan
 from alignment.recipe.schema import Recipe
@@ -142,9 +142,7 @@ class OnlineTrainer(StepTrainer):
         else:
             model = unwrap_adapter(self.accelerator.unwrap_model(self.model, keep_torch_compile=False))
             with split_sampling.readable(self), self.accelerator.autocast():
-                samples = drawing.sample_here(
-                    model, wishes, recipe, self.plan, self.chat.stop_ids, is_attention_only(model)
-                )
+                samples = drawing.sample_here(model, wishes, recipe, self.plan, self.chat.stop_ids)
         for sample in samples:
             sample.trained = sample.stopped or not self.args.mask_truncated_completions
         return samples

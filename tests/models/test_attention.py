@@ -131,6 +131,7 @@ def test_a_layer_launches_as_many_kernels_for_32_pairs_as_for_one(capability, op
 @pytest.mark.parametrize("sample", [sample_sharing, sample_plainly])
 def test_sampling_keeps_cudnn_from_planning_for_every_token(sample):
     model, allowed = tiny_model("llama").eval(), []
+    accelerate_model(model)
     model.register_forward_pre_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
     sample(model, [Wish((3, 4, 5), (0,), 3)], Sampling((1,)))
     assert allowed and not any(allowed)

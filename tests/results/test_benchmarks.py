@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from alignment import api, cli
+from alignment.results import sampling
 from alignment.results.benchmarks import add_benchmarks, benchmarks_text, examinee, harness
 from alignment.results.benchmarks.catalogue import load_task
 from alignment.results.benchmarks.examinee import Examinee
@@ -228,15 +229,15 @@ def test_running_out_of_memory_makes_smaller_batches(sitter, monkeypatch, tmp_pa
     import torch
 
     asked = [Asked("How many " * n, 6) for n in range(1, 6)]
-    expected, sample = sitter.replies(asked), examinee.sample_sharing
+    expected, sample = sitter.replies(asked), sampling.sample_sharing
 
-    def cramped(model, wishes, *arguments, **options):
-        if len(wishes) > 2:
+    def cramped(model, wishes, how, watch, room):
+        if room > 2**22:
             raise torch.OutOfMemoryError
-        return sample(model, wishes, *arguments, **options)
+        return sample(model, wishes, how, watch, room)
 
     shutil.rmtree(tmp_path / "benchmarks")
-    monkeypatch.setattr(examinee, "sample_sharing", cramped)
+    monkeypatch.setattr(sampling, "sample_sharing", cramped)
     assert Examinee(sitter.policy, "").replies(asked) == expected
 
 

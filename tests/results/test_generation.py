@@ -1,6 +1,7 @@
 """The replies that are shown and judged follow the model's own generation settings."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from transformers import GenerationConfig
 from alignment import cli
 from alignment.inputs import stored_inputs
 from alignment.models import sampling
+from alignment.models.sampling import sample_plainly, sample_sharing
 from alignment.results import generation
 from alignment.results.generation import Generation
 from alignment.results.held_out import hold_out
@@ -65,15 +67,15 @@ def test_shown_replies_are_those_of_generate_and_kl_keeps_its_samples(lab, capsy
     assert cli.main(["eval", str(run.folder)]) == 2 and "generation_config.json" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("family", "changes", "shared"), [("llama", {}, 40), ("mistral", {"sliding_window": 6}, 0)])
-def test_a_shared_opening_changes_no_reply(lab, tiny, family, changes, shared):
+@pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("mistral", {"sliding_window": 6})])
+def test_a_shared_opening_changes_no_reply(lab, tiny, family, changes):
     model = Policy.starting(lab.opened("sft", f"model.path={tiny(family, **changes)}")).model
-    prompts = [(*range(10, 50), *range(60 + n, 61 + 3 * n)) for n in range(5)]
+    prompts = [(*range(10, 80), *range(60 + n, 61 + 3 * n)) for n in range(5)]
     wishes, how = [sampling.Wish(ids, (n,), 10) for n, ids in enumerate(prompts)], sampling.Sampling([1], 0.05)
-    assert sampling.sample_sharing(model, wishes, how, share_opening=True) == sampling.sample_plainly(
-        model, wishes, how
-    )
-    assert sampling._read_opening(model, prompts)[0] == shared
+    expected, read = sample_plainly(model, wishes, how), []
+    model.get_input_embeddings().register_forward_hook(lambda layer, inputs, output: read.append(inputs[0].shape))
+    assert sampling.sample_sharing(model, wishes, how) == expected
+    assert read[1] == (1, 70 + sum(len(ids) - 70 for ids in prompts))
 
 
 @pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("mistral", {"sliding_window": 6})])
@@ -84,7 +86,7 @@ def test_rows_that_end_apart_keep_their_own_cache_and_penalty(lab, tiny, family,
     alone = [sampling.sample_sharing(model, [wish], how)[0] for wish in wishes]
     assert sampling.sample_sharing(model, wishes, how) == alone and list(map(len, alone)) == [3, 80, 9, 1, 70]
     evenly = [sampling.Wish(wish.prompt, wish.seed, 70) for wish in wishes]
-    plain = sampling.sample_plainly(model, evenly, sampling.Sampling([1], 0.02, repetition_penalty=1.5))
+    plain = sample_plainly(model, evenly, sampling.Sampling([1], 0.02, repetition_penalty=1.5))
     assert all(ours[: len(theirs)] == theirs[: len(ours)] for ours, theirs in zip(alone, plain, strict=True))
     watched = sampling.sample_sharing(model, wishes, how, lambda index, ids, over: len(ids) > index)
     assert watched == [ids[: index + 1] for index, ids in enumerate(alone)]
@@ -93,15 +95,16 @@ def test_rows_that_end_apart_keep_their_own_cache_and_penalty(lab, tiny, family,
 def test_sampling_that_runs_out_of_memory_goes_on_in_smaller_batches(lab, monkeypatch):
     policy = Policy.starting(lab.opened("sft"))
     asked = [(5, n) for n in range(10, 20)], [(n,) for n in range(10)], 4, 1.0
-    expected, fitting = policy.sample(*asked), 3
+    expected, fitting, tried = policy.sample(*asked), 2**29, []
 
-    def cramped(model, wishes, *more, **named):
-        if len(wishes) > fitting:
+    def cramped(model, wishes, how, watch, room):
+        tried.append(len(wishes))
+        sample_sharing(model, wishes if room <= fitting else wishes[:3], how, watch, room)
+        if room > fitting:
             raise torch.OutOfMemoryError
-        return sampling.sample_sharing(model, wishes, *more, **named)
 
     monkeypatch.setattr("alignment.results.sampling.sample_sharing", cramped)
-    assert policy.sample(*asked) == expected
-    fitting = 0
+    assert policy.sample(*asked) == expected and tried == [10, 7, 4]
+    monkeypatch.setattr("alignment.results.sampling.sample_sharing", mock.Mock(side_effect=torch.OutOfMemoryError))
     with pytest.raises(torch.OutOfMemoryError):
         policy.sample(*asked)

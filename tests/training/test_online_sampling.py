@@ -63,5 +63,5 @@ def test_both_samplers_equal_decoding_one_sample_at_a_time(family):
     read = []
     model.get_input_embeddings().register_forward_hook(lambda layer, inputs, output: read.append(inputs[0].shape))
     assert sample_sharing(model, wishes, sampling) == expected
-    assert read[0] == (3, 11)
-    assert sum(rows for rows, _ in read[1:]) == sum(len(ids) - 1 for ids in expected)
+    assert read[:2] == [(1, 1), (1, 11 + 1 + 3)]  # The first pass shows what the model keeps.
+    assert sum(rows for rows, _ in read[2:]) == sum(len(ids) - 1 for ids in expected)

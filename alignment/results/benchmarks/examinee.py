@@ -17,9 +17,8 @@ from alignment.errors import RunFailed, UserError
 from alignment.judging.scorers import batches_by_length
 from alignment.kept import Kept
 from alignment.models import scoring
-from alignment.models.loading import DTYPES, load_config, release_memory
-from alignment.models.sampling import Sampling, Wish, sample_plainly, sample_sharing
-from alignment.models.speed import is_attention_only
+from alignment.models.loading import load_config, release_memory
+from alignment.models.sampling import Sampling, Wish
 from alignment.paths import cache_dir
 from alignment.planning.host import ram_gib
 from alignment.recipe.quantization import base_quantization
@@ -27,10 +26,12 @@ from alignment.recipe.weights_identity import digest
 from alignment.results.benchmarks.protocol import Asked, Question
 from alignment.results.generation import Generation
 from alignment.results.policy import Policy
+from alignment.results.sampling import sample_watched
 from alignment.training.reference import reference_folder
 
 _MOST_ROWS = 256
 _SCORED_TOKENS = 4096
+_TOO_LONG = "One question does not fit in memory. Lower eval.task_max_tokens."
 
 
 class Examinee:
@@ -122,39 +123,26 @@ class Examinee:
         return text[:end], stopped or end is not None
 
     def _generate(self, work: dict[str, tuple[Asked, Wish]], sampling: Sampling, bar: tqdm) -> None:
-        model = self.policy.model
+        keys, wishes = list(work), [wish for _, wish in work.values()]
 
-        def keep(key: str, ids: list[int]) -> None:
-            self._kept.add({key: ids})
-            bar.update()
+        def watch(row: int, ids: list[int], over: bool) -> bool:
+            asked = work[keys[row]][0]
+            if not over and asked.until:
+                # A character is at most four tokens.
+                tail = self.tokenizer.decode(ids[-4 * max(map(len, asked.until)) - 1 :], skip_special_tokens=True)
+                over = any(stop in tail for stop in asked.until) and self._read(asked, ids)[1]
+            if over:
+                self._kept.add({keys[row]: ids})
+                bar.update()
+            return over
 
-        def run(keys: list[str]) -> None:
-            def watch(row: int, ids: list[int], over: bool) -> bool:
-                asked = work[keys[row]][0]
-                if not over and asked.until:
-                    # A character is at most four tokens.
-                    tail = self.tokenizer.decode(ids[-4 * max(map(len, asked.until)) - 1 :], skip_special_tokens=True)
-                    over = any(stop in tail for stop in asked.until) and self._read(asked, ids)[1]
-                if over:
-                    keep(keys[row], ids)
-                return over
-
-            wishes = [work[key][1] for key in keys]
-            if is_attention_only(model) and not sampling.rules:
-                sample_sharing(model, wishes, sampling, watch, share_opening=True)
-            else:
-                for key, ids in zip(keys, sample_plainly(model, wishes, sampling), strict=True):
-                    keep(key, ids)
-
-        self._in_batches({key: self._bytes(wish) for key, (_, wish) in work.items()}, self._spare_bytes(), run)
-
-    def _bytes(self, wish: Wish) -> int:
-        """Of the key-value cache when the reply is at its limit, and of reading the prompt."""
-        shape, size = self.policy.recipe.model.shape, DTYPES[self.policy.plan.precision].itemsize
-        assert shape is not None, "compose fills it in"
-        cached = 2 * shape.layers * (shape.kv_heads * shape.head_dim or shape.hidden_size)
-        passing = 4 * max(shape.intermediate_size, 4 * shape.hidden_size) + len(wish.prompt)
-        return size * (cached * (len(wish.prompt) + wish.limit) + passing * len(wish.prompt)) + 16 * shape.vocab_size
+        room = self._spare_bytes()
+        try:
+            with self.policy.autocast():
+                sample_watched(self.policy.model, wishes, sampling, watch, room)
+        except torch.OutOfMemoryError:
+            raise RunFailed(_TOO_LONG) from None
+        release_memory()
 
     def _spare_bytes(self) -> int:
         model = self.policy.model
@@ -195,7 +183,7 @@ class Examinee:
                         run([keys[index] for index in batch])
                 except torch.OutOfMemoryError:
                     if len(batch) == 1:
-                        raise RunFailed("One question does not fit in memory. Lower eval.task_max_tokens.") from None
+                        raise RunFailed(_TOO_LONG) from None
                     budget = len(batch) * sizes[keys[batch[0]]] // 2
                     break
             release_memory()
