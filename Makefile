@@ -1,11 +1,11 @@
 # make dpo MODEL=zephyr HW=a100_40g [GPUS=4] [METHOD=qlora] [DATA=name-or-path] [OUT=folder] [ARGS="train.lr=1e-6"]
-# make sft | reward | kto | orpo | simpo | rloo | grpo | pipeline ...    make plan | data | show | download STAGE=dpo ...
+# make sft | reward | kto | orpo | simpo | rloo | grpo | ppo | pipeline ...    make plan | data | show | download STAGE=dpo ...
 # make tune STAGE=dpo [TRIALS=10] ...
 # make install [TORCH=cu130|cu128|cu126|cpu] | doctor | selftest | test | lint
 PYTHON ?= python3
 VENV ?= .venv
 STAGE ?= dpo
-STAGES := sft reward dpo kto orpo simpo rloo grpo
+STAGES := sft reward dpo kto orpo simpo rloo grpo ppo
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 

@@ -22,6 +22,7 @@ from alignment.models.loading import load_start, lora_config, release_memory
 from alignment.models.model_folder import as_begun, write_trained
 from alignment.models.portable import find_sentencepiece
 from alignment.models.sharded import trainable
+from alignment.models.value import is_value_weight
 from alignment.planning import host
 from alignment.planning.evaluation import footprint
 from alignment.planning.plan import Plan
@@ -72,6 +73,7 @@ def _write(run: Run, checkpoint: Path, chat: Chat, folder: Path) -> None:
     saved, step = _weights_in(checkpoint), int(checkpoint.name.removeprefix("step-"))
     start = load_start(recipe, plan, origin, chat)
     model = get_peft_model(start.model, lora_config(recipe, start)) if recipe.uses_adapter else start.model
+    saved = {name: value for name, value in saved.items() if not is_value_weight(name)}
     weights = _trained(model, saved, checkpoint)
     if recipe.method_spec.trains_chosen:
         subset.overlay(model, weights | subset.token_rows(saved), start.new_ids)

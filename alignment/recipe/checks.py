@@ -149,14 +149,14 @@ def check_online(recipe: Recipe) -> None:
     online = recipe.online
     if not recipe.is_online:
         if online.reward:
-            raise UserError(f"online.reward is for rloo and grpo; {recipe.stage} would ignore it. Try eval.judge.")
+            raise UserError(f"online.reward is for rloo, grpo and ppo; {recipe.stage} would ignore it. Try eval.judge.")
         return
-    if online.samples_per_prompt < 2:
+    if online.samples_per_prompt < 2 and not recipe.stage_spec.learns_values:
         raise UserError(
             f"online.samples_per_prompt is {online.samples_per_prompt}, and {recipe.stage} learns by comparing a "
             "prompt's samples. Set it to 2 or more."
         )
-    above_zero("online", online, "max_new_tokens", "temperature")
+    above_zero("online", online, "samples_per_prompt", "max_new_tokens", "temperature")
     if not 0 < online.top_p <= 1:
         raise UserError(f"online.top_p is {online.top_p}. Set it above 0 and at most 1.")
     if online.top_k < 0 or online.top_k == 1:

@@ -46,6 +46,8 @@ def experiment(recipe: Recipe) -> dict[str, Any]:
         ignored.append("lora")
     if not recipe.is_online:
         ignored.append("online")
+    if not recipe.stage_spec.learns_values:
+        ignored.append("ppo")
     if recipe.method_spec.bits != 4:
         ignored.append("quant")
     ignored += [name for name in SECTIONS if name != recipe.method_spec.section]

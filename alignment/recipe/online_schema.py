@@ -1,10 +1,12 @@
-"""The `online.*` keys, for rloo and grpo.
+"""The `online.*` keys, for rloo, grpo and ppo.
 
-In these stages a row is a prompt: a step takes `train.global_batch` prompts, and trains once on all their samples.
+In these stages a row is a prompt: a step takes `train.global_batch` prompts, samples replies to them, and trains on those.
 """
 
 from dataclasses import dataclass
 from typing import Any
+
+CLIP = 0.2  # TRL's.
 
 
 @dataclass
@@ -22,3 +24,13 @@ class Online:
     vllm_url: str | None = None  # The address of a `vllm serve` that runs on other GPUs.
     unstopped_penalty: float | None = None  # Subtracted from the reward of a sample that reaches the length limit.
     gathered_layers: int | None = None  # Under zero3 and fsdp, layers kept whole while sampling; null: as many as fit.
+    epochs: int | None = None  # Passes over a step's samples. Default: 1; PPO, 4.
+    mini_batches: int | None = None  # Optimizer updates in each pass, each on its share of the prompts. Default: 1.
+    clip: float | None = None  # With several updates, a probability ratio is clipped at 1 +/- this. Default: 0.2.
+    clip_high: float | None = None  # The upper limit's own distance from 1, as in DAPO. Default: `clip`.
+    stop_kl: float | None = None  # End a step's updates once one finds the policy this far moved, in nats a token.
+
+    @property
+    def updates(self) -> int:
+        """Optimizer updates in a step, at most."""
+        return (self.epochs or 1) * (self.mini_batches or 1)

@@ -11,6 +11,7 @@ from alignment.recipe.eval_schema import Eval
 from alignment.recipe.hardware_schema import Hardware
 from alignment.recipe.method_schema import Freeze, Galore, Mezo
 from alignment.recipe.online_schema import Online
+from alignment.recipe.ppo_schema import Ppo
 from alignment.recipe.shape import Shape
 
 
@@ -104,7 +105,7 @@ class Hub:
 
 @dataclass
 class Recipe:
-    stage: str = "dpo"  # sft, reward, dpo, kto, orpo, simpo, rloo or grpo.
+    stage: str = "dpo"  # sft, reward, dpo, kto, orpo, simpo, rloo, grpo or ppo.
     size: str = ""  # The chosen file in recipes/size.
     method: str = "auto"  # full, lora, qlora, int8, freeze, galore or mezo; `auto`: the first of the first 3 that fits.
     published: str | None = None  # The published run that this reproduces: an id from `alignment list`, or a file.
@@ -126,6 +127,7 @@ class Recipe:
     smoke: bool = False  # Rehearse for two steps on a tiny random model.
     commits: dict[str, str] = field(default_factory=dict)  # What Hub names resolved to. A run writes them.
     output_dir: str | None = None  # Default: runs/STAGE-MODEL-ID.
+    ppo: Ppo = field(default_factory=Ppo)
 
     @property
     def stage_spec(self) -> specs.Stage:

@@ -99,9 +99,8 @@ _OWNERS = {
     "rewards are weighted and added up as online.reward lists them, such as '[answer,0.2*format]'": (
         "reward_weights multi_objective_aggregation"
     ),
-    "each step trains once on its own samples, so no ratio is ever clipped": (
-        "num_iterations epsilon epsilon_high delta"
-    ),
+    "set online.epochs": "num_iterations",
+    "set online.clip or online.clip_high": "epsilon epsilon_high",
     "it looks at one micro-batch, so the result would depend on the hardware; loss.beta keeps entropy up": (
         "top_entropy_quantile entropy_coef use_adaptive_entropy entropy_coef_min entropy_coef_max entropy_coef_delta "
         "entropy_target"

@@ -16,6 +16,7 @@ from alignment.models.model_folder import write_trained
 from alignment.models.portable import find_sentencepiece, tokenizer_difference
 from alignment.models.saving import NotFinite, stand_in_weights
 from alignment.models.sharded import trainable, whole
+from alignment.models.value import without_values
 from alignment.runs import Run
 from alignment.training import ranks
 from alignment.training.build import Built
@@ -32,7 +33,8 @@ class ModelWriter:
         tokenizer, folder, model = self.inputs.chat.tokenizer, partial_folder(self.run.model), self.trainer.model
         self.sentencepiece = find_sentencepiece(self.recipe, [self.inputs.origin], tokenizer)
         try:
-            self._write(folder, model, stand_in_weights(model))
+            with without_values(model):
+                self._write(folder, model, stand_in_weights(model))
             if warning := tokenizer_difference(folder, tokenizer, self.recipe.model.trust_remote_code):
                 ranks.say(f"Warning: {warning}")
         except Exception as error:  # transformers' checks of a config share no base class.
@@ -42,7 +44,8 @@ class ModelWriter:
 
     def save(self, folders: list[Path], step: int) -> str | None:
         """Writes the weights as they are now into each folder. Every rank must call this, and gets what went wrong."""
-        return ranks.meet(self._try_to_save(folders, step))[0] if folders else None
+        with without_values(self.trainer.model):
+            return ranks.meet(self._try_to_save(folders, step))[0] if folders else None
 
     def _try_to_save(self, folders: list[Path], step: int) -> str | None:
         """Returns what went wrong in writing, and so lets go of the gathered weights."""

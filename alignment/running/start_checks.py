@@ -6,8 +6,10 @@ import pyarrow.compute as pc
 from alignment.data import store
 from alignment.errors import UserError
 from alignment.inputs import Inputs
+from alignment.judging.value_source import value_origin
 from alignment.recipe.schema import Recipe
 from alignment.recipe.shape import vocabulary_size
+from alignment.recipe.value import is_separate
 
 # Relatives of a tokenizer rename a few spare tokens. An unrelated one agrees on little but single bytes.
 _MOST_REDEFINED = 0.05
@@ -21,6 +23,8 @@ def examine_start(recipe: Recipe, inputs: Inputs) -> list[str]:
     if follows and own is not None and own.chat_template not in (None, inputs.chat.tokenizer.chat_template):
         keys = [f"model.{name}" for name in ("template", "template_args", "tokenizer") if getattr(model, name)]
         deviations.append(f"template: not the one that {model.path} was trained with, because of {' and '.join(keys)}")
+    if is_separate(recipe):
+        value_origin(recipe, inputs.chat)
     if recipe.has_frozen_weights:  # The other methods train every row.
         _add_untrained_markers(inputs)
     return deviations

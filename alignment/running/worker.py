@@ -20,6 +20,7 @@ from alignment.models.memory_errors import naming_memory_errors
 from alignment.models.model_folder import as_begun
 from alignment.models.sharded import count_weights, full_shape, trainable
 from alignment.models.tuning import tune_process
+from alignment.models.value import without_values
 from alignment.planning.plan import Plan
 from alignment.recipe.origin import Origin
 from alignment.running import handover, process_state
@@ -49,7 +50,8 @@ def work(run: Run, callbacks: tuple[TrainerCallback, ...] = ()) -> None:
     try:
         built = build(recipe, plan, inputs.origin, inputs.chat, inputs.data, run.folder)
         trainer = built.trainer
-        _announce(run, built)
+        with without_values(trainer.model):
+            _announce(run, built)
         validation, saver = Validation(trainer, run, built.validation), Checkpointing(trainer, run)
         beginning = Beginning(trainer, run, len(inputs.chat.tokenizer), validation)
         keeping = Keeping(writer := ModelWriter(run, built, inputs), saver)

@@ -45,6 +45,7 @@ class Stage:
     trl_fields: tuple[str, ...] = ()  # What `trl.*` may set in its config, besides the fields that all stages have.
     defaults: Mapping[str, Any] = field(default_factory=dict)  # In place of a file in recipes/stage.
     balances_experts: bool = True  # A mixture's router loss is added even if its config does not ask for it.
+    learns_values: bool = False  # It trains a value model by the `ppo.*` keys, so one sample of a prompt is enough.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rows", Rows(self.rows))

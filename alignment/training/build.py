@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from transformers import PrinterCallback
+from transformers import PreTrainedModel, PrinterCallback
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 
 from alignment.data.prepare import Prepared
@@ -89,12 +89,7 @@ def build(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, data: Prepared
     trainer.hold_out(data.eval.select(validation.rows, keep_in_memory=True))
     if recipe.method_spec.trains_chosen:
         train_token_rows(trainer.model, start.new_ids)
-    # TRL rounds the adapters of a quantized model to bf16, in which a small update is no update.
-    if trains_part and plan.sharding not in ("zero2", "zero3"):
-        _cast_trainable(trainer.model, torch.float32)
-    elif recipe.method_spec.bits == 4 and plan.sharding == "zero3":
-        # DeepSpeed keeps the fp32 copy itself, and casts nothing in a model that is already split in part.
-        _cast_trainable(trainer.model, DTYPES[plan.precision])
+    _cast_trainable(trainer.model, recipe, plan)
     if plan.sharding == "zero3" and not fast:
         _check_head_can_be_gathered(trainer.model.get_output_embeddings(), start)
     trl_private.expose_head_bias(trainer.model)
@@ -109,6 +104,11 @@ def build(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, data: Prepared
         install_head(unwrap_adapter(trainer.model))
         if plan.sharding == "zero3":
             gather_in_call(trainer.model.get_output_embeddings())
+    for part in trainer.add_parts():
+        _cast_trainable(part, recipe, plan)
+        # It was not there to be asked, and one with layers of its own may have idle ones.
+        if plan.sharding == "ddp" and any(isinstance(layer, PreTrainedModel) for layer in part.modules()):
+            trainer.accelerator.ddp_handler.find_unused_parameters = True
     if hidden_tie:
         trl_private.keep_token_tables_together(trainer.model)
     return Built(trainer, start, validation)
@@ -130,7 +130,15 @@ def _may_leave_weights_unused(trainer: StepTrainer) -> bool:
     return not {getattr(node, "variable", None) for node in seen}.issuperset(weights)
 
 
-def _cast_trainable(model: torch.nn.Module, dtype: torch.dtype) -> None:
+def _cast_trainable(model: torch.nn.Module, recipe: Recipe, plan: Plan) -> None:
+    # TRL rounds the adapters of a quantized model to bf16, in which a small update is no update.
+    if recipe.has_frozen_weights and plan.sharding not in ("zero2", "zero3"):
+        dtype = torch.float32
+    elif recipe.method_spec.bits == 4 and plan.sharding == "zero3":
+        # DeepSpeed keeps the fp32 copy itself, and casts nothing in a model that is already split in part.
+        dtype = DTYPES[plan.precision]
+    else:
+        return
     for parameter in trainable(model).values():
         parameter.data = parameter.data.to(dtype)
 

@@ -10,6 +10,7 @@ from transformers import TrainerCallback
 from alignment.errors import RunFailed
 from alignment.models.self_check import rounds_coarsely
 from alignment.models.sharded import full_shape, trainable, whole
+from alignment.models.value import policy_weights
 from alignment.training.trainer import StepTrainer
 
 # A loss scaler starts at 2**16 and halves at each overflow, so more skips than this in a row are not its doing.
@@ -114,7 +115,7 @@ class Guards(TrainerCallback):
 
     def _sample(self) -> list[Tensor]:
         """Values from all over every trainable matrix, since any one of them may be idle, as an unrouted expert is."""
-        parameters = list(trainable(self.trainer.model).values())
+        parameters = list(policy_weights(self.trainer.model).values())
         matrices = [parameter for parameter in parameters if len(full_shape(parameter)) > 1] or parameters
         each = max(1, _SAMPLED_VALUES // len(matrices))
         flat = (whole(matrix).flatten() for matrix in matrices)

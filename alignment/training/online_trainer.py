@@ -1,4 +1,4 @@
-"""What RLOO and GRPO share: sample from the policy, reward the samples, and train once on them.
+"""What the online stages share: sample from the policy, reward the samples, and train on them.
 
 A row is a prompt, and its samples stay together in one micro-batch, where they share its computation. Each sample is
 seeded by its step and its place in it, and advantages are taken over the whole step, so neither knows the hardware.
@@ -19,8 +19,10 @@ from alignment.models.sampling import Wish
 from alignment.models.speed import unwrap_adapter
 from alignment.planning.earlier_run import VLLM_AFTER_ADAPTER
 from alignment.planning.plan import Plan
+from alignment.recipe.online_schema import CLIP
 from alignment.recipe.schema import Recipe
-from alignment.training import drawing, ranks, rollouts, split_sampling, strategy, trl_private
+from alignment.training import drawing, ranks, rollouts, split_sampling, strategy, trl_private, updates
+from alignment.training.metrics import combined
 from alignment.training.packing import Size, pack
 from alignment.training.rollouts import Sample
 from alignment.training.starting_policy import StartingPolicy
@@ -28,12 +30,13 @@ from alignment.training.step_rewards import StepRewards, by_place
 from alignment.training.trainer import Row, StepTrainer
 
 _VALIDATION_STEP = 2**32 - 1  # For the seeds of its samples. No run takes that step.
+_DRIFT = "policy/approxkl_avg"  # The KL from the policy that drew the samples, for each token.
 
 
 class OnlineTrainer(StepTrainer):
     filler = {"prompt_ids": [0]}
     loss_unit = "samples"
-    metric_units = dict.fromkeys(("entropy", "kl"), "scored_tokens")
+    metric_units = dict.fromkeys(("entropy", "kl", _DRIFT), "scored_tokens")
 
     def __init__(self, recipe: Recipe, plan: Plan, *args: Any, chat: Chat, **trl_arguments: Any) -> None:
         online, config = recipe.online, trl_arguments["args"]
@@ -70,6 +73,8 @@ class OnlineTrainer(StepTrainer):
             "top_p": online.top_p,
             "top_k": online.top_k,
             "disable_dropout": False,
+            "epsilon": online.clip or CLIP,
+            "epsilon_high": online.clip_high,
             "use_vllm": online.vllm,
             "vllm_mode": "server" if online.vllm_url else "colocate",
             "vllm_server_base_url": online.vllm_url,
@@ -77,7 +82,7 @@ class OnlineTrainer(StepTrainer):
             "vllm_max_model_length": recipe.train.max_length,
         }
 
-    # What each of the two stages defines.
+    # What each stage defines.
 
     def compare(self, passes: list[list[Sample]]) -> None:
         """Give this rank's samples what the stage needs of the reference."""
@@ -85,6 +90,12 @@ class OnlineTrainer(StepTrainer):
             for samples in passes:
                 for sample, values in zip(samples, self.log_probs(samples), strict=True):
                     sample.reference = values
+
+    def remember(self, passes: list[list[Sample]]) -> None:
+        """Give them what the stage needs of the policy that drew them, before any update moves it."""
+        # In one mini-batch that has no noise, the first update's own forward pass serves.
+        if self.recipe.online.updates > 1 and (self.is_noisy or (self.recipe.online.mini_batches or 1) > 1):
+            self.score_as_drawn(passes)
 
     def advantages(self, rewards: np.ndarray, kl: np.ndarray) -> np.ndarray:
         raise NotImplementedError
@@ -98,6 +109,8 @@ class OnlineTrainer(StepTrainer):
         return {"tokens": len(row["prompt_ids"])}
 
     def size(self, row: Row) -> Size:
+        if "samples" in row:
+            return Size.of(len(row["prompt_ids"]), [len(sample.ids) for sample in row["samples"]])
         limit = rollouts.sample_limit(self.recipe, row["prompt_ids"])
         return Size.of(len(row["prompt_ids"]), [limit] * self.recipe.online.samples_per_prompt)
 
@@ -126,8 +139,32 @@ class OnlineTrainer(StepTrainer):
             passes = self.with_fillers(passes, max(ranks.gather(len(passes))))
         if self.recipe.loss.beta:
             self.compare(passes)
-        total = self.judge(step, groups)
-        return [self.pass_of(each, total) if each else self.trial_batch([self.filler]) for each in passes], None
+        self.remember(passes)
+        self.judge(step, groups)
+        if self.recipe.online.updates == 1:
+            return self.micro_batches(passes), None
+        # Any rank can train on any samples, so each mini-batch is dealt out evenly, whoever drew it.
+        groups, planned = rollouts.of_all_ranks(groups), []
+        for epoch, places in updates.mini_batches(self.recipe, step, len(rows)):
+            hand = self.dealt([rows[place] | {"samples": groups[place]} for place in places])[ranks.rank()]
+            passes = [[sample for row in rows_of_pass for sample in row["samples"]] for rows_of_pass in hand]
+            planned.append(self.micro_batches(passes, is_repeat=epoch > 0))
+        return [{"updates": planned}], None
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
+        if "updates" not in inputs:
+            return super().training_step(model, inputs, *args, **kwargs)
+        self.sample_metrics["updates"] = self._passes_seen = 0
+        return updates.take(self, model, inputs["updates"], self._may_update_again)
+
+    def _may_update_again(self) -> bool:
+        """Not once an update has found the policy further than online.stop_kl from where the step began."""
+        self.sample_metrics["updates"] += 1
+        if (limit := self.recipe.online.stop_kl) is None:
+            return True
+        own, self._passes_seen = self._passes[self._passes_seen :], len(self._passes)
+        passes = [({_DRIFT: metrics[_DRIFT]}, counts) for each in ranks.gather(own) for metrics, counts in each]
+        return combined(passes, self.metric_units).get(_DRIFT, 0) <= limit
 
     def sample(self, step: int, rows: list[Row]) -> list[Sample]:
         recipe, size = self.recipe, self.recipe.online.samples_per_prompt
@@ -199,14 +236,44 @@ class OnlineTrainer(StepTrainer):
         rows = self.scores(self.model, samples).log_probs.tolist()
         return [row[: len(sample.ids)] for row, sample in zip(rows, samples, strict=True)]
 
-    def pass_of(self, samples: list[Sample], step_total: int) -> dict[str, Any]:
-        counts = {
+    @property
+    def is_noisy(self) -> bool:
+        """Whether a training pass gives other log-probabilities than a scoring one."""
+        recipe = self.recipe
+        dropout = recipe.train.dropout or (recipe.uses_adapter and recipe.lora.dropout)
+        return bool(dropout or self.args.neftune_noise_alpha or recipe.method_spec.bits == 8)
+
+    @torch.no_grad()
+    def score_as_drawn(self, passes: list[list[Sample]], **options: Any) -> None:
+        """A filler is scored too, since ranks with split weights meet in every forward pass."""
+        for samples in passes:
+            samples = samples or self.trial_batch([self.filler])["samples"]
+            rollouts.keep_scores(samples, self.scores(self.model, samples, **options))
+
+    def sample_counts(self, samples: list[Sample]) -> dict[str, float]:
+        return {
             "rows": len(samples) / self.recipe.online.samples_per_prompt,
             "samples": len(samples),
             "tokens": sum(len(sample.prompt) + len(sample.ids) for sample in samples),
             # Every sample may be masked, and a mean over the step still needs something to divide by.
             "scored_tokens": sum(len(sample.ids) for sample in samples if sample.trained) or 1e-9,
         }
+
+    def micro_batches(self, passes: list[list[Sample]], is_repeat: bool = False) -> list[dict[str, Any]]:
+        """This rank's of one update. `is_repeat`: an earlier epoch has counted these samples' tokens."""
+        own = self.sample_counts([sample for samples in passes for sample in samples])
+        everyone = ranks.gather(own)
+        totals = {name: max(1, round(sum(counts[name] for counts in everyone))) for name in own}
+        batches = [
+            self.pass_of(each, totals[self.loss_unit]) if each else self.trial_batch([self.filler]) for each in passes
+        ]
+        for batch in batches:
+            batch["step_counts"] = totals
+            batch["counts"] |= {"tokens": 0} if is_repeat else {}
+        return batches
+
+    def pass_of(self, samples: list[Sample], step_total: int) -> dict[str, Any]:
+        counts = self.sample_counts(samples)
         weight = counts[self.loss_unit] / step_total * ranks.world_size()
         return {"samples": samples, "counts": counts, "weight": weight}
 
@@ -221,24 +288,43 @@ class OnlineTrainer(StepTrainer):
         return {"samples": samples, "counts": {}, "weight": 0.0}
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
-        samples, device = inputs["samples"], self.args.device
+        samples = inputs["samples"]
         output = self.scores(model, samples, **trl_private.router_options(self))
+        if not inputs["weight"] or not samples[0].old:
+            rollouts.keep_scores(samples, output)
         if not inputs["weight"]:
             # Against any other reference the ratio of a made-up token can overflow, and 0 times that is not 0.
-            for sample, own in zip(samples, output.log_probs.tolist(), strict=True):
-                sample.reference = sample.sampler = own[: len(sample.ids)]
-        ids = rollouts.padded([sample.ids for sample in samples], device)
+            for sample in samples:
+                sample.reference = sample.sampler = sample.old
+        return super().compute_loss(model, inputs | {"output": output})
+
+    def micro_batch_loss(
+        self, model: nn.Module, inputs: dict[str, Any], step_counts: dict[str, int]
+    ) -> tuple[Tensor, dict[str, float]]:
+        samples, output, device = inputs["samples"], inputs["output"], self.args.device
+        trained = rollouts.padded([[int(sample.trained)] * len(sample.ids) for sample in samples], device)
+        loss, metrics = self.loss_of(samples, output, trained, step_counts)
+        if self.recipe.online.updates > 1:
+            moved = (output.log_probs.detach() - rollouts.padded([sample.old for sample in samples], device)) * trained
+            metrics[_DRIFT] = float(moved.square().sum() / 2 / trained.sum().clamp(min=1))
+        return loss, metrics
+
+    def loss_of(
+        self, samples: list[Sample], output: Any, trained: Tensor, totals: dict[str, int]
+    ) -> tuple[Tensor, dict[str, float]]:
+        """By default TRL's. `trained` masks the tokens of `output`, and `totals` are the counts of the whole update."""
+        ids = rollouts.padded([sample.ids for sample in samples], trained.device)
         batch = {
             "prompt_ids": ids[:, :0],
             "prompt_mask": ids[:, :0],
             "completion_ids": ids,
-            "completion_mask": rollouts.padded([[int(s.trained)] * len(s.ids) for s in samples], device),
-            "advantages": torch.tensor([sample.advantage for sample in samples], device=device),
-            "counts": inputs["counts"],
-            "weight": inputs["weight"],
+            "completion_mask": trained,
+            "advantages": torch.tensor([sample.advantage for sample in samples], device=trained.device),
         }
+        batch |= self.loss_inputs(samples, output.log_probs.detach())
         # The forward pass is done, so TRL gets a model that only hands over its result.
-        return super().compute_loss(lambda **_: output, batch | self.loss_inputs(samples, output.log_probs.detach()))
+        handing_over: Any = lambda **_: output  # noqa: E731
+        return super().micro_batch_loss(handing_over, batch, totals)
 
     def step_metrics(self) -> dict[str, float]:
         return super().step_metrics() | self.sample_metrics

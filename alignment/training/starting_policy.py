@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
-from alignment.models.sharded import own_part, trainable
+from alignment.models.sharded import own_part
+from alignment.models.value import policy_weights
 
 
 class StartingPolicy(TrainerCallback):
@@ -25,7 +26,7 @@ class StartingPolicy(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: nn.Module, **kwargs: Any) -> None:
         self._drop_gathered()
-        self._parameters = list(trainable(model).values())
+        self._parameters = list(policy_weights(model).values())
         self._others = [own_part(parameter).clone() for parameter in self._parameters]
 
     @contextlib.contextmanager

@@ -92,6 +92,10 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
         with trl_private.pass_metrics(self) as metrics:
             return super().compute_loss(model, inputs), metrics
 
+    def add_parts(self) -> list[nn.Module]:
+        """Adds whatever trains beside the policy to the finished model, and returns it."""
+        return []
+
     def hold_out(self, rows: Dataset) -> None:
         """Takes the rows to validate on."""
         self.held_out = list(rows)

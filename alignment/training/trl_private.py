@@ -193,6 +193,22 @@ def ends_no_step(trainer: Any) -> None:
     trainer.accelerator.sync_gradients = False
 
 
+def ends_update(trainer: Any, ends: bool) -> None:
+    """Likewise. DeepSpeed updates the weights within the backward pass of a micro-batch that ends an update."""
+    trainer.accelerator.sync_gradients = ends
+
+
+def update_weights(trainer: Any, model: Any) -> None:
+    """What Trainer does with a complete gradient, short of counting a step and moving the learning rate."""
+    watched = trainer.args, trainer.state, trainer.control
+    if trainer.args.max_grad_norm > 0:
+        trainer._clip_grad_norm(model)
+    trainer.callback_handler.on_pre_optimizer_step(*watched)
+    trainer.optimizer.step()
+    trainer.callback_handler.on_optimizer_step(*watched)
+    model.zero_grad()
+
+
 def mend_galore_8bit(optimizer: Any) -> None:
     """It passes two arguments that bitsandbytes has dropped. They land on these, and would clip updates to nothing."""
     optimizer.args.max_unorm, optimizer.args.skip_zeros = 0.0, False

@@ -11,3 +11,4 @@ stages:
   kto: *no_router_loss
   rloo: *no_router_loss
   grpo: *no_router_loss
+  ppo: *no_router_loss

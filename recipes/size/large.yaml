@@ -26,3 +26,6 @@ stages:
   grpo:  # Ours
     full: {train: {lr: 5.0e-7}}
     adapter: {train: {lr: 1.0e-5}}
+  ppo:  # Ours
+    full: {train: {lr: 5.0e-7}}
+    adapter: {train: {lr: 1.0e-5}}

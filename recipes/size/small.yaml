@@ -28,3 +28,6 @@ stages:
   grpo:  # Ours
     full: {train: {lr: 3.0e-6}}
     adapter: {train: {lr: 3.0e-5}}
+  ppo:  # Ours
+    full: {train: {lr: 3.0e-6}}
+    adapter: {train: {lr: 3.0e-5}}

@@ -28,3 +28,6 @@ stages:
   grpo:  # Ours
     full: {train: {lr: 3.0e-7}}
     adapter: {train: {lr: 5.0e-6}}
+  ppo:  # Ours
+    full: {train: {lr: 3.0e-7}}
+    adapter: {train: {lr: 5.0e-6}}

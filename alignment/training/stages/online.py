@@ -21,25 +21,31 @@ class Rloo(OnlineTrainer, trl_private.GivenSamples, RLOOTrainer):
     def penalizes_in_pass(self) -> bool:
         """The KL penalty needs the policy's log-probabilities, and training's forward pass has them for whole groups.
 
-        They take a forward pass of their own only where that one is noisy, or where advantages look across the step.
+        They take a forward pass of their own where that one is noisy or comes after an update, or where advantages
+        look across the step.
         """
-        recipe = self.recipe
-        dropout = recipe.train.dropout or (recipe.uses_adapter and recipe.lora.dropout)
-        noisy = dropout or self.args.neftune_noise_alpha or recipe.method_spec.bits == 8
-        return bool(recipe.loss.beta) and not noisy and not self.args.normalize_advantages
+        looks_across = self.args.normalize_advantages or self.recipe.online.updates > 1
+        return bool(self.recipe.loss.beta) and not self.is_noisy and not looks_across
 
-    def compare(self, passes: list[list[Sample]]) -> None:
-        super().compare(passes)
-        for samples in [] if self.penalizes_in_pass else passes:
-            _measure_kl(samples, self.log_probs(samples))
+    def remember(self, passes: list[list[Sample]]) -> None:
+        if not self.recipe.loss.beta or self.penalizes_in_pass:
+            return super().remember(passes)
+        self.score_as_drawn(passes)
+        for samples in passes:
+            _measure_kl(samples, [sample.old for sample in samples])
 
     def advantages(self, rewards: np.ndarray, kl: np.ndarray) -> np.ndarray:
         clipped = rewards.clip(*self.args.reward_clip_range) if self.args.reward_clip_range else rewards
         return advantages.leave_one_out(clipped - self.recipe.loss.beta * kl, self.args.normalize_advantages)
 
     def loss_inputs(self, samples: list[Sample], log_probs: Tensor) -> dict[str, Any]:
-        # The samples are this very policy's. Scoring them again would only put dropout's noise into the ratio.
-        inputs = {"old_logps": log_probs.sum(1) * log_probs.new_tensor([sample.trained for sample in samples])}
+        # In a step's only update the samples are this very policy's, and other scores would put noise into the ratio.
+        old = (
+            log_probs
+            if self.recipe.online.updates == 1
+            else rollouts.padded([s.old for s in samples], log_probs.device)
+        )
+        inputs = {"old_logps": old.sum(1) * log_probs.new_tensor([sample.trained for sample in samples])}
         if self.penalizes_in_pass:
             _measure_kl(samples, log_probs.tolist())
             kl = np.reshape([sample.kl for sample in samples], (-1, self.recipe.online.samples_per_prompt))
@@ -87,7 +93,9 @@ class Grpo(OnlineTrainer, _PassMean):
         spread = self.accelerator.num_processes * self.args.steps_per_generation
         inputs: dict[str, Any] = {"num_items_in_batch": log_probs.new_tensor(tokens * spread)}
         if self.recipe.loss.beta:
-            inputs["ref_per_token_logps"] = rollouts.padded([s.reference for s in samples], log_probs.device).tolist()
+            inputs["ref_per_token_logps"] = rollouts.padded([s.reference for s in samples], log_probs.device)
+        if self.recipe.online.updates > 1:
+            inputs["old_per_token_logps"] = rollouts.padded([s.old for s in samples], log_probs.device)
         if self.recipe.online.vllm:
             inputs["sampling_per_token_logps"] = rollouts.padded([s.sampler for s in samples], log_probs.device)
         return inputs

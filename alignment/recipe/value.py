@@ -1,0 +1,29 @@
+"""Where a separate value model starts. Nothing here loads weights."""
+
+from alignment.errors import UserError
+from alignment.recipe.origin import Origin
+from alignment.recipe.rewards import names_function, rewards_of
+from alignment.recipe.schema import Recipe
+
+
+def is_separate(recipe: Recipe) -> bool:
+    """A rehearsal's random policy has no reward model that reads its tokens, so it gets a head."""
+    return recipe.stage_spec.learns_values and recipe.ppo.value != "head" and not recipe.smoke
+
+
+def value_source(recipe: Recipe) -> str | None:
+    """The first model among the rewards. None while no reward is named, as a plan allows."""
+    specs = [reward.spec for reward in rewards_of(recipe)]
+    models = [spec for spec in specs if not names_function(spec)]
+    if specs and not models:
+        raise UserError(
+            "ppo.value=reward starts from a reward model, and online.reward names only functions. Add a run of "
+            "`alignment reward` to it, or use ppo.value=head."
+        )
+    return next(iter(models), None)
+
+
+def shares_base(recipe: Recipe, policy: Origin, value: Origin, sharding: str) -> bool:
+    """Whether the two hold one copy of their frozen weights. FSDP and ZeRO-3 split each model on its own."""
+    is_same = (policy.base, policy.revision) == (value.base, value.revision)
+    return is_same and recipe.uses_adapter and sharding not in ("fsdp", "zero3")
