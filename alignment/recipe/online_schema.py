@@ -1,6 +1,6 @@
 """The `online.*` keys, for rloo, grpo and ppo.
 
-In these stages a row is a prompt: a step takes `train.global_batch` prompts, samples replies to them, and trains on those.
+In these stages a row is a prompt: a step takes `train.global_batch` prompts, and trains on its samples of them.
 """
 
 from dataclasses import dataclass

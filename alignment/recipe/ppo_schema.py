@@ -1,4 +1,4 @@
-"""The `ppo.*` keys. Epochs, mini-batches and the policy's clipping are `online.*` keys, and `loss.beta` weighs the KL."""
+"""The `ppo.*` keys. Epochs, mini-batches and the policy's clipping are `online.*` keys; `loss.beta` weighs the KL."""
 
 from dataclasses import dataclass
 

@@ -55,13 +55,16 @@ def online_lab(lab, family="llama"):
 @contextlib.contextmanager
 def recorded_samples():
     """Yields a list that receives each step's groups of samples, in the step's order."""
-    steps, judge = [], OnlineTrainer.judge
+    steps, reward = [], OnlineTrainer.reward
 
-    def recording(self, step, groups):
-        steps.append([groups[place] for place in sorted(groups)])
-        return judge(self, step, groups)
+    def recording(self, rows, samples, step=None):
+        if step is not None:
+            size = self.recipe.online.samples_per_prompt
+            groups = {row["place"]: samples[index * size :][:size] for index, row in enumerate(rows)}
+            steps.append([groups[place] for place in sorted(groups)])
+        return reward(self, rows, samples, step)
 
-    with mock.patch.object(OnlineTrainer, "judge", recording):
+    with mock.patch.object(OnlineTrainer, "reward", recording):
         yield steps
 
 

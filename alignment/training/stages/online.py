@@ -29,7 +29,8 @@ class Rloo(OnlineTrainer, trl_private.GivenSamples, RLOOTrainer):
 
     def remember(self, passes: list[list[Sample]]) -> None:
         if not self.recipe.loss.beta or self.penalizes_in_pass:
-            return super().remember(passes)
+            super().remember(passes)
+            return
         self.score_as_drawn(passes)
         for samples in passes:
             _measure_kl(samples, [sample.old for sample in samples])
