@@ -1,4 +1,4 @@
-"""A lab for rloo and grpo, and stock TRL on given samples."""
+"""A lab for the online stages, and stock TRL on given samples."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from alignment.training.online_trainer import OnlineTrainer
 from tests.support import Lab
 from tests.training.test_against_trl import CHANGES
 
-ONLINE = ("rloo", "grpo")
+ONLINE = ("rloo", "grpo")  # Those that stock TRL has.
 SETTINGS = (f"online.reward={STAND_IN}", "online.samples_per_prompt=3", "online.max_new_tokens=8", "eval.enabled=false")
 
 
@@ -94,7 +94,10 @@ def stock_trainer(run, steps):
         max_completion_length=online.max_new_tokens,
         temperature=online.temperature,
         beta=recipe.loss.beta,
-        max_steps=len(steps),
+        max_steps=len(steps) * online.updates,
+        num_iterations=online.updates,
+        epsilon=online.clip or 0.2,
+        epsilon_high=online.clip_high,
         learning_rate=train.lr,
         lr_scheduler_type=train.schedule,
         adam_epsilon=train.adam_epsilon,

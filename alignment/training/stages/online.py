@@ -49,7 +49,9 @@ class Rloo(OnlineTrainer, trl_private.GivenSamples, RLOOTrainer):
         inputs = {"old_logps": old.sum(1) * log_probs.new_tensor([sample.trained for sample in samples])}
         if self.penalizes_in_pass:
             _measure_kl(samples, log_probs.tolist())
-            kl = np.reshape([sample.kl for sample in samples], (-1, self.recipe.online.samples_per_prompt))
+            # A sample that no reward applies to stays out of the baseline.
+            own = [np.nan if np.isnan(sample.reward) else sample.kl for sample in samples]
+            kl = np.reshape(own, (-1, self.recipe.online.samples_per_prompt))
             penalties = self.recipe.loss.beta * advantages.leave_one_out(kl, normalize=False).ravel()
             inputs["advantages"] = log_probs.new_tensor([sample.advantage for sample in samples] - penalties)
         return inputs
@@ -76,6 +78,9 @@ class Grpo(OnlineTrainer, _PassMean):
         super().__init__(recipe, *args, **kwargs)
         if self.args.loss_type in ("dapo", "bnpo", "cispo", "vespo"):
             self.loss_unit = "scored_tokens"  # type: ignore[misc]
+        if self.args.importance_sampling_level == "token":
+            clipped = ("cispo_clip_ratio", *(f"clip_ratio/{side}_mean" for side in ("low", "high", "region")))
+            self.metric_units = self.metric_units | dict.fromkeys(clipped, "scored_tokens")  # type: ignore[misc]
 
     @staticmethod
     def config_class(max_length: None, **fields: Any) -> GRPOConfig:
