@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 # Published methods, one letter from ours. Whoever types one means it, and the nearest name would train something else.
 _OTHER_METHODS = (
-    "ppo", "ipo", "bco", "xpo", "rpo", "spo", "sppo", "apo", "gspo", "gmpo", "dapo", "gkd", "prm", "raft", "rlhf",
+    "ipo", "bco", "xpo", "rpo", "spo", "sppo", "apo", "gspo", "gmpo", "dapo", "gkd", "prm", "raft", "rlhf",
     "rlaif", "reinforce", "remax", "nash_md", "online_dpo", "alphapo", "adalora", "loha", "lokr", "vera", "pissa",
     "relora", "lomo", "badam", "apollo", "int4", "fp8", "gptq", "awq",
 )  # fmt: skip

@@ -3,7 +3,6 @@
 from alignment.data.tokenizer import Chat, read_tokenizer
 from alignment.errors import UserError
 from alignment.judging.specs import find_network
-from alignment.recipe.anatomy import surveyed
 from alignment.recipe.origin import Origin
 from alignment.recipe.rewards import rewards_of
 from alignment.recipe.schema import Recipe
@@ -21,10 +20,6 @@ def value_origin(recipe: Recipe, chat: Chat) -> Origin:
     )
     if network.output is not None:
         raise UserError(f"{start}, which gives the probabilities of labels and not one score. {_CURE}")
-    try:
-        surveyed(network.origin.config)
-    except UserError:
-        raise UserError(f"{start}, which is no causal model and so would see a reply's later tokens. {_CURE}") from None
     theirs = read_tokenizer(*network.origin.tokenizer_source()).get_vocab()
     ours = chat.tokenizer.get_vocab()
     # Either may have added tokens of its own after those that they share.

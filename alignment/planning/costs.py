@@ -61,7 +61,9 @@ def checkpoint_gib(step: Step) -> float:
     if step.projection or step.perturbation:
         return (step.trainable * step.trained + (step.projection.state if step.projection else 0)) / GIB
     copies = 2 * step.compute if step.uses_deepspeed else 0
-    return step.trainable * (4 + step.optimizer_state + copies) / GIB
+    return step.trainable * (4 + step.optimizer_state + copies) / GIB + (
+        checkpoint_gib(step.value) if step.value else 0
+    )
 
 
 def disk_gib(recipe: Recipe, step: Step, rows: int | None = None) -> float:

@@ -6,7 +6,7 @@ own maximum would refuse plans that fit.
 
 import itertools
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from alignment.planning import activations, methods
 from alignment.planning.step_sizes import QUANTIZED_BYTES, Step
@@ -36,6 +36,8 @@ def estimate(step: Step) -> Estimate:
 def moments(step: Step) -> list[Estimate]:
     if step.perturbation:
         return _forward_moments(step)
+    if step.value:
+        return _with_value(step, step.value)
     resident = {"weights": _weights(step), "optimizer": _optimizer(step), "reference": _reference(step)}
     offloaded = 0.0
     if step.offload and step.shards_weights:
@@ -62,6 +64,25 @@ def moments(step: Step) -> list[Estimate]:
         Estimate(moment, {name: resident.get(name, 0) + terms.get(name, 0) for name in TERMS}, offloaded)
         for moment, terms in passing.items()
     ]
+
+
+def _with_value(step: Step, value: Step) -> list[Estimate]:
+    """Its forward and backward passes both come between the policy's two. At other times it only holds its state."""
+    own, theirs = moments(replace(step, value=None)), {each.moment: each for each in moments(value)}
+    theirs.pop("loading", None)  # The reward model, which is as large, is not loaded yet.
+    resting = min(theirs["backward pass, embeddings"], theirs["optimizer step"], key=lambda each: each.peak)
+
+    def joined(moment: Estimate, other: Estimate) -> Estimate:
+        gradients, shared = other.terms["gradients"], value.base_bytes * step.value_shares_base
+        terms = {"gradients": moment.terms["gradients"] + gradients, "value": other.peak - gradients - shared}
+        return Estimate(moment.moment, moment.terms | terms, moment.offloaded + other.offloaded)
+
+    waiting = next(each for each in own if each.moment == "forward pass, output head")
+    waiting = Estimate(
+        "passes of the value model", waiting.terms | {"head": activations.head_kept(step)}, waiting.offloaded
+    )
+    beside = [joined(each, theirs["optimizer step"] if each.moment == "optimizer step" else resting) for each in own]
+    return [*beside, joined(waiting, max(theirs.values(), key=lambda each: each.peak))]
 
 
 def _forward_moments(step: Step) -> list[Estimate]:

@@ -118,7 +118,7 @@ def _sharing(step: Step, prompt: int, new: int, group: int) -> Estimate:
     )
     moments = [
         dataclasses.replace(each, terms=each.terms | {"activations": each.terms["activations"] + copies})
-        if "head" in each.moment or "last layer" in each.moment
+        if any(word in each.moment for word in ("head", "last layer", "value model"))
         else each
         for each in memory.moments(shared)
     ]
@@ -155,9 +155,12 @@ def _check_vllm(recipe: Recipe, machine: Machine) -> None:
 
 def notes(recipe: Recipe, machine: Machine) -> list[str]:
     online, prompts = recipe.online, recipe.train.global_batch
+    updates = (
+        f"in {online.epochs or 1} epoch(s) of {online.mini_batches or 1} update(s)" if online.updates > 1 else "once"
+    )
     lines = [
         f"Batches count prompts: a step samples {prompts} x {online.samples_per_prompt} replies of up to "
-        f"{longest(recipe)[1]} tokens, and trains on them once."
+        f"{longest(recipe)[1]} tokens, and trains on them {updates}."
     ]
     specs = [each.spec for each in rewards_of(recipe)]
     if STAND_IN in specs:

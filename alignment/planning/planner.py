@@ -19,6 +19,7 @@ from alignment.planning import (
     refusal,
     settings,
     timing,
+    value,
 )
 from alignment.planning.hardware import Machine
 from alignment.planning.host import GIB
@@ -205,7 +206,7 @@ def _deviations(recipe: Recipe, machine: Machine, choice: Choice) -> list[str]:
 
 
 def _notes(recipe: Recipe, machine: Machine, sharding: str) -> list[str]:
-    notes = online.notes(recipe, machine) if recipe.is_online else []
+    notes = online.notes(recipe, machine) + value.notes(recipe, sharding) if recipe.is_online else []
     notes += methods.notes(recipe, settings.precision(recipe, machine), sharding)
     notes += architecture.notes(recipe) + earlier_run.notes(recipe) + published_scores.exact_runs(recipe)
     if recipe.train.global_batch < machine.ranks(sharding):

@@ -125,6 +125,8 @@ class Step:
     dora: bool = False  # The adapters are those of alignment.models.dora. Last, since released fields keep their order.
     left_whole: frozenset[str] = frozenset()  # Weights that the checkpoint or an earlier run keeps unquantized.
     expands: bool = False  # Whether the checkpoint is stored quantized, and is dequantized as it loads.
+    value: "Step | None" = None  # That of a separate value model, on the same micro-batch.
+    value_shares_base: bool = False
 
     @cached_property
     def anatomy(self) -> Anatomy:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from alignment.planning import earlier_run, methods, settings
+from alignment.planning import earlier_run, methods, settings, value
 from alignment.planning.activations import CPU_HEAD_BLOCK
 from alignment.planning.hardware import FLASH_CAPABILITY, Machine
 from alignment.planning.settings import Strategy
@@ -104,4 +104,7 @@ def build_step(recipe: Recipe, machine: Machine, choice: Choice) -> Step:
         bucket=recipe.model.shape.hidden_size**2,  # What transformers makes of `reduce_bucket_size: auto`.
         device=machine.device,
     )
+    if critic := value.planned(recipe, sharding):
+        own = replace(build_step(critic.recipe, machine, choice), sequences=step.sequences)
+        step = replace(step, value=own, value_shares_base=critic.shares_base)
     return replace(step, **methods.step_fields(recipe, compute, machine.world_size // step.world_size))

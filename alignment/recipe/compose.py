@@ -100,6 +100,8 @@ class Request:
             return Layers(groups, chosen, user)
         overlay = load_overlay(groups, chosen["published"])
         groups = Groups((*self.config_dirs, *overlay.config_dirs))
+        if other := overlay.for_stages.get(self.stage):
+            overlay = load_overlay(groups, other)
         own, (values,) = _split_choices(groups, [overlay.recipe])
         # What it says of its own model and data does not hold for the user's. How rows are treated does.
         if chosen.get("model", own.get("model")) != own.get("model"):

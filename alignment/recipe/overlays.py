@@ -39,6 +39,7 @@ class Overlay:
     stand_in: bool = False  # `model.path` only stands in for the output of those runs.
     notes: list[str] = field(default_factory=list)
     file: Path = Path()
+    for_stages: dict[str, str] = field(default_factory=dict)  # The runs that its id means under other stages.
 
     @property
     def id(self) -> str:

@@ -1,7 +1,6 @@
 """Where a separate value model starts. Nothing here loads weights."""
 
 from alignment.errors import UserError
-from alignment.recipe.origin import Origin
 from alignment.recipe.rewards import names_function, rewards_of
 from alignment.recipe.schema import Recipe
 
@@ -23,7 +22,6 @@ def value_source(recipe: Recipe) -> str | None:
     return next(iter(models), None)
 
 
-def shares_base(recipe: Recipe, policy: Origin, value: Origin, sharding: str) -> bool:
-    """Whether the two hold one copy of their frozen weights. FSDP and ZeRO-3 split each model on its own."""
-    is_same = (policy.base, policy.revision) == (value.base, value.revision)
-    return is_same and recipe.uses_adapter and sharding not in ("fsdp", "zero3")
+def may_share_base(recipe: Recipe, sharding: str) -> bool:
+    """Whether equal frozen weights of policy and value model are held once. FSDP and ZeRO-3 split each on its own."""
+    return recipe.uses_adapter and sharding not in ("fsdp", "zero3")

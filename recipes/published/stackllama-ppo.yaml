@@ -4,6 +4,7 @@ source: huggingface/trl @d8ae4d08c, examples/stack_llama; huggingface/blog @06fa
 hardware: 24 x A100 80GB, 20 hours
 after: [stackllama-sft, stackllama-rm]
 stand_in: true
+for_stages: {ppo: stackllama-rl}
 recipe:
   stage: rloo
   method: int8
@@ -12,8 +13,8 @@ recipe:
 ours: [train.global_batch, train.schedule, train.warmup_ratio, train.epochs, train.max_length, train.weight_decay,
   train.max_grad_norm, online.samples_per_prompt, data.eval_data_dir, data.eval_first_rows]
 deviations:
-  algorithm: RLOO in place of PPO, which TRL no longer has. There is no value head, and each batch of samples trains
-    once, not four times
+  algorithm: RLOO in place of PPO, which published=stackllama-rl runs. There is no value head, and each batch of
+    samples trains once, not four times
   loss.beta: fixed at 0.2, where PPO's KL coefficient began at 0.2 and adapted towards a KL of 6
   online.max_new_tokens: a sample ends by itself or at 128 tokens, where the original drew each length from 32 to 128
   reward: the original loaded its reward model in 8 bits

@@ -11,6 +11,7 @@ from alignment.recipe import published
 from alignment.recipe.compose import Request
 from alignment.recipe.groups import Groups
 from alignment.recipe.identity import experiment_id
+from alignment.recipe.online_schema import CLIP
 from alignment.recipe.overlays import chain, load_overlay
 from alignment.recipe.typed import to_yaml
 from alignment.stages.reference_free import gamma
@@ -49,6 +50,7 @@ pref-scan-zephyr                 dpo    full  128  5e-7    cosine   0.1  1      
 pref-scan-openhermes             dpo    full  128  5e-7    cosine   0.1  1      ?    512  0.6  adamw   -
 stackllama-sft                   sft    int8  128  1e-5    cosine   100  5000   1024 -    -    adamw   16/32/0.05/2
 stackllama-rm                    reward lora  32   2e-5    linear   0    1      512  -    -    adamw   8/32/0.1/2
+stackllama-rl                    ppo    int8  64   1.4e-5  ?        ?    ?      ?    512  0.2  adamw   16/32/0.05/2
 stackllama-ppo                   rloo   int8  ?    1.4e-5  ?        ?    ?      ?    512  0.2  adamw   16/32/0.05/2
 stack-llama-2-sft                sft    qlora ?    1e-4    cosine   100  500    1024 -    -    paged   8/16/0.05/2
 stack-llama-2-dpo                dpo    qlora ?    5e-4    cosine   100  1000   1024 512  0.1  paged   8/16/0.05/3
@@ -82,6 +84,16 @@ def recipe_of(name):
 
 def overrides_of(recipe):
     return [line.removeprefix("override: ") for line in published.deviations(recipe) if line.startswith("override")]
+
+
+def test_stackllamas_ppo_settings_are_the_published_ones_under_either_id():
+    recipe = recipe_of("stackllama-rl")
+    online, ppo = recipe.online, recipe.ppo
+    assert (online.samples_per_prompt, online.epochs, online.updates, online.max_new_tokens) == (1, 4, 4, 128)
+    assert (online.top_k, online.top_p, online.clip or CLIP, online.stop_kl) == (0, 1, 0.2, pytest.approx(1.5 * 0.1))
+    assert (ppo.value, ppo.kl_target, ppo.kl_horizon, ppo.gamma, ppo.lam) == ("head", 6, 10000, 1, 0.95)
+    assert (ppo.value_clip, ppo.value_weight, recipe.train.seed, online.unstopped_penalty) == (0.2, 0.1, 0, None)
+    assert Request("ppo", ["published=stackllama-ppo"]).compose() == recipe
 
 
 def test_the_table_above_is_everything_that_ships(capsys):
@@ -126,6 +138,8 @@ def test_composed_values_are_the_published_ones(name):
 def test_the_facts_agree(name):
     if not (facts := _facts()):
         pytest.skip("the published facts are not here")
+    source = facts["stackllama-ppo"]
+    facts = facts | {"stackllama-rl": source | {"global_batch": source["ppo"]["rollout_batch"] * source["gpus"]}}
     fact, recipe, overlay = facts[name], recipe_of(name), load_overlay(Groups(), name)
     for key in ("global_batch", "lr", "epochs", "max_steps", "max_length", "max_prompt_length", "weight_decay", "seed",
                 "packing", "assistant_only", "max_grad_norm"):  # fmt: skip

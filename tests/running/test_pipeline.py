@@ -36,6 +36,7 @@ def test_each_stage_starts_from_the_last_policy_and_the_reward_feeds_the_online_
     assert [run.get("model.path") for run in runs.values()] == [None, str(tmp_path / "sft"), str(tmp_path / "sft")]
     assert [run.get("online.reward") for run in runs.values()] == [None, None, str(tmp_path / "reward")]
     assert list(commands("model=stackllama")) == ["sft", "reward", "rloo"]
+    assert list(commands("published=stackllama-rl")) == ["sft", "reward", "ppo"]
     assert list(commands("model=zephyr")) == ["sft", "dpo"]
     assert list(commands("published=stackllama-ppo", "stages=[sft,reward]")) == ["sft", "reward"]
 

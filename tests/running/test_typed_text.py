@@ -59,7 +59,7 @@ def test_any_text_survives_the_stored_recipe(text):
         ("show dpo model=\x1b[2Jzephyr", "\\x1b[2J", "\x1b"),
         ("show dpo --args=data.system='open", "Close each quote", "Traceback"),
         ("cpo", "`alignment simpo loss.type=cpo`", "Did you mean"),
-        ("ppo", "a real method", "Did you mean"),
+        ("xpo", "a real method", "Did you mean"),
         ("ipo", "`alignment dpo loss.type=ipo`", "Did you mean"),
         ("show dpo model=zephyr loss.type=simpo", "`alignment simpo loss.type=simpo`", "Did you mean"),
         ("show dpo model=zephyr method=dora", "lora.use_dora=true", "Did you mean"),

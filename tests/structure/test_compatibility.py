@@ -91,7 +91,7 @@ def test_released_tables_keep_their_values():
 
     assert (AUTO_METHODS, ADAPTER_METHODS) == (("full", "lora", "qlora"), ("lora", "qlora", "int8"))
     assert (STAGES[:4], METHODS[0]) == (("sft", "reward", "dpo", "kto"), "full")
-    assert ONLINE_STAGES == ("rloo", "grpo") and LOSS_TYPES["sft"] == ["nll", "dft"]
+    assert ONLINE_STAGES[:2] == ("rloo", "grpo") and LOSS_TYPES["sft"] == ["nll", "dft"]
     assert TRAINERS["dpo"].__name__ == "Dpo" and list(METHOD_STEPS) == ["freeze", "galore", "mezo"]
     with pytest.raises(TypeError):
         TRAINERS["dpo"] = object

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, BertConfig, TrainerCallback
+from transformers import AutoModelForSequenceClassification, BertConfig, LlamaConfig, TrainerCallback
 
 from alignment import api
 from alignment.errors import RunFailed, UserError
@@ -189,7 +189,7 @@ def test_a_value_model_needs_a_causal_reward_model_with_the_policys_tokens(onlin
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
     rewards = {
         "is no causal model": (BertConfig(**sizes, num_labels=1), tiny_tokenizer()),
-        "probabilities of labels": (BertConfig(**sizes, id2label={0: "bad", 1: "good"}), tiny_tokenizer()),
+        "probabilities of labels": (LlamaConfig(**sizes, id2label={0: "bad", 1: "good"}), tiny_tokenizer()),
         "mean something else": (record_ppo_reference.model(scorer=True).config, record_ppo_reference.tokenizer()),
     }
     for number, (message, (config, tokenizer)) in enumerate(rewards.items()):

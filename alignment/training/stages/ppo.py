@@ -24,7 +24,7 @@ from alignment.models.value import ValueModel, install_values, without_values
 from alignment.models.value_start import load_value_model, share_frozen
 from alignment.planning.plan import Plan
 from alignment.recipe.schema import Recipe
-from alignment.recipe.value import is_separate
+from alignment.recipe.value import is_separate, may_share_base
 from alignment.training import ppo_math, rollouts, trl_private
 from alignment.training.online_trainer import OnlineTrainer
 from alignment.training.rollouts import Sample
@@ -159,7 +159,7 @@ def _value_model(recipe: Recipe, plan: Plan, chat: Chat, policy: PreTrainedModel
         return ValueModel.head_for(policy, full_shape(policy.get_output_embeddings().weight)[1])
     origin = value_origin(recipe, chat)
     value = load_value_model(recipe, plan, origin, chat, policy)
-    if recipe.uses_adapter and plan.sharding not in ("fsdp", "zero3"):
+    if may_share_base(recipe, plan.sharding):
         share_frozen(value.backbone, backbone_of(policy))
         release_memory()
     return value
