@@ -1,6 +1,6 @@
 """The DPO paper's controlled-sentiment experiment, at a size for a CPU, through the `alignment` command.
 
-    python scripts/sentiment_study.py SENTENCES.txt [OUT] [--only dpo-0.1,kto] [--plot FILE] [key=value ...]
+    python scripts/sentiment_study.py SENTENCES.txt [OUT] [--only dpo-0.2,kto] [--plot FILE] [key=value ...]
 
 SENTENCES has a sentence a line; a leading 0 or 1, as in SST-2, is ignored. A model learns the sentences and continues
 their first words, a classifier ranks the continuations, and each stage then learns from those pairs. Whatever is
@@ -9,8 +9,10 @@ finished in OUT is kept, so the same command resumes. docs/study.md has results.
 
 import argparse
 import json
+import math
 import random
 import re
+import resource
 import shlex
 import subprocess
 import sys
@@ -18,15 +20,21 @@ from pathlib import Path
 from typing import Any
 
 from alignment.runs import Run
+from alignment.specs import STAGES
 
 PREFIX_WORDS, NEW_TOKENS = 3, 24
 BETAS = (0.05, 0.2, 1.0)
 TUNING = ["method=lora", "train.global_batch=16", "train.schedule=linear", "train.lr=1e-3"]
+# Samples have room to end by themselves, and one that does not loses about what a positive one gains.
+ONLINE = ["train.max_steps=30", "online.max_new_tokens=32", "online.unstopped_penalty=4"]
+PPO = ["train.global_batch=64", "online.epochs=2", "online.mini_batches=2"]  # As many samples as RLOO draws.
 ALIGNING = {
     **{f"dpo-{beta:g}": ["dpo", f"loss.beta={beta}"] for beta in BETAS},
     "kto": ["kto", "loss.beta=0.05", "train.global_batch=32"],
-    "rloo": ["rloo", "loss.beta=0.05", "train.max_steps=40", f"online.max_new_tokens={NEW_TOKENS}"],
+    "rloo": ["rloo", "loss.beta=0.05", *ONLINE],
+    **{f"ppo-{beta:g}": ["ppo", f"loss.beta={beta}", *ONLINE, *PPO] for beta in BETAS[:2]},
 }
+STYLES = {"dpo": ("C0", "o"), "kto": ("C1", "s"), "rloo": ("C2", "^"), "ppo": ("C3", "D")}
 
 
 def write_inputs(args: argparse.Namespace) -> None:
@@ -57,10 +65,16 @@ def write_inputs(args: argparse.Namespace) -> None:
         file.write_text(content)
 
 
-def alignment(*words: object) -> None:
+def alignment(*words: object, cost: Path | None = None) -> None:
+    """`cost` is a file that gets a line with the command's processor time in seconds."""
     command = [str(word) for word in words]
     print(f"\n$ alignment {shlex.join(command)}", flush=True)
-    if status := subprocess.run([sys.executable, "-m", "alignment", *command], check=False).returncode:
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    status = subprocess.run([sys.executable, "-m", "alignment", *command], check=False).returncode
+    if cost:
+        with cost.open("a") as file:
+            print(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before, file=file)
+    if status:
         sys.exit(status)
 
 
@@ -70,10 +84,15 @@ def run_study(args: argparse.Namespace) -> None:
     start = f"model.path={out / 'sft'}"
 
     def train(name: str, stage: str, *keys: str) -> None:
+        """It is evaluated by a command of its own, so that the cost is that of training alone."""
         run = Run(out / name)
-        finished = run.exists() and run.record()["status"] == "finished"
-        if not finished and (name == "sft" or not args.only or name in args.only.split(",")):
-            alignment(stage, *keys, *common, f"output_dir={run.folder}")
+        if name != "sft" and args.only and name not in args.only.split(","):
+            return
+        if not (run.exists() and run.record()["status"] == "finished"):
+            alone = ["eval.enabled=false", "train.eval_steps=0", f"output_dir={run.folder}"]
+            alignment(stage, *keys, *common, *alone, cost=out / f"{name}.seconds")
+        if not run.eval_file.exists():
+            alignment("eval", run.folder)
 
     sentences = [f"data.path={out / 'sentences.jsonl'}", "model.template=raw"]
     train("sft", "sft", f"model.path={args.model}", *sentences, "method=full", "train.global_batch=32", "train.lr=2e-4")
@@ -87,7 +106,7 @@ def run_study(args: argparse.Namespace) -> None:
     judged = [f"eval.judge={args.judge}", f"eval.prompts={args.held_out}", f"eval.max_new_tokens={2 * NEW_TOKENS}"]
     judged += ["eval.temperature=1"]  # The reward is plotted against the KL of the same samples.
     for name, (stage, *keys) in ALIGNING.items():
-        reward = [f"online.reward={out / 'reward'}"] if stage == "rloo" else []
+        reward = [f"online.reward={out / 'reward'}"] if STAGES[stage].is_online else []
         train(name, stage, *pairs, *judged, *keys, *reward)
 
 
@@ -110,9 +129,21 @@ def gather(out: Path) -> dict[str, Any]:
         runs[name] = {
             "positive": positive,
             "prompts": len(replies),
+            "cost": cost_of(out, name),
             **{key: result[key] for key in ("figures", "flags", "verdict")},
         }
-    return {"reward_model": reward and reward["figures"], "runs": runs}
+    return {
+        "reward_model": reward and reward["figures"],
+        "reward_cost": reward and cost_of(out, "reward"),
+        "runs": runs,
+    }
+
+
+def cost_of(out: Path, name: str) -> dict[str, float]:
+    """Of all the commands that trained a run. Its time is not a number if it was trained without this record."""
+    file = out / f"{name}.seconds"
+    seconds = sum(map(float, file.read_text().split())) if file.exists() else math.nan
+    return {"minutes": seconds / 60, "gib": json.loads(Run(out / name).plan_file.read_text())["measured_peak_gib"]}
 
 
 def label(name: str) -> str:
@@ -121,7 +152,8 @@ def label(name: str) -> str:
 
 
 def show(results: dict[str, Any]) -> None:
-    print("\n| Run | Positive share | KL, nats | Length | Repetition | Not stopping | Verdict |\n" + "|---" * 7 + "|")
+    columns = ("Run", "Positive share", "KL, nats", "Length", "Repetition", "Not stopping", "Verdict", "Minutes", "GiB")
+    print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for name, run in results["runs"].items():
         figures = run["figures"]
         (low, high), kl = figures["kl"]["interval"], figures["kl"]["value"]
@@ -132,13 +164,16 @@ def show(results: dict[str, Any]) -> None:
             "{before:.0f} to {value:.0f}".format(**figures["length"]),
             *("{before:.1%} to {value:.1%}".format(**figures[key]) for key in ("repetition", "unstopped")),
             " ".join([run["verdict"], *run["flags"]]),
+            *(f"{run['cost'][key]:.1f}" for key in ("minutes", "gib")),
         ]
         print(f"| {' | '.join(cells)} |")
     if figures := results["reward_model"]:
         accuracy, longer = figures["accuracy"], figures["longer_accuracy"]["value"]
         print(
             "\nThe reward model ranks {:.3f} ({:.3f} to {:.3f}) of held-out pairs as the classifier does; picking the "
-            "longer one, {:.3f}.".format(accuracy["value"], *accuracy["interval"], longer)
+            "longer one, {:.3f}. It took {minutes:.1f} minutes.".format(
+                accuracy["value"], *accuracy["interval"], longer, **results["reward_cost"]
+            )
         )
 
 
@@ -149,12 +184,14 @@ def plot(runs: dict[str, Any], file: Path) -> None:
     axes = figure.subplots()
     start = sum(run["figures"]["judge_score"]["before"] for run in runs.values()) / len(runs)
     points = {name: (run["figures"]["kl"], run["figures"]["judge_score"]) for name, run in runs.items()}
-    frontier = sorted((kl["value"], score["value"]) for name, (kl, score) in points.items() if name.startswith("dpo"))
-    axes.plot(*zip((0, start), *frontier, strict=True), color="C0", linewidth=1)
+    for stage, (colour, _) in STYLES.items():
+        own = sorted((kl["value"], score["value"]) for name, (kl, score) in points.items() if name.startswith(stage))
+        if len(own) > 1:
+            axes.plot(*zip((0, start), *own, strict=True), color=colour, linewidth=1)
     axes.plot(0, start, "o", color="0.3")
     axes.annotate("SFT", (0, start), (7, -4), textcoords="offset points")
     for name, (kl, score) in points.items():
-        colour, marker = {"kto": ("C1", "s"), "rloo": ("C2", "^")}.get(name, ("C0", "o"))
+        colour, marker = STYLES[name.partition("-")[0]]
         across, up = ([[abs(end - each["value"])] for end in each["interval"]] for each in (kl, score))
         axes.errorbar(kl["value"], score["value"], up, across, marker, color=colour, elinewidth=0.7)
         axes.annotate(label(name), (kl["value"], score["value"]), (7, -14), textcoords="offset points", color=colour)
