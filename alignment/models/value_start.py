@@ -7,7 +7,7 @@ from peft import inject_adapter_in_model
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from alignment.data.tokenizer import Chat
+from alignment.data.tokenizer import Chat, read_tokenizer
 from alignment.models.loading import load_start, lora_config
 from alignment.models.shared_prefix import backbone_of
 from alignment.models.speed import accelerate_model
@@ -19,14 +19,16 @@ from alignment.recipe.schema import Recipe
 # These say nothing about what a backbone computes.
 _BESIDE_THE_BACKBONE = {
     "architectures", "id2label", "label2id", "problem_type", "tie_word_embeddings", "_name_or_path", "dtype",
-    "use_cache", "transformers_version",
+    "use_cache", "transformers_version", "vocab_size", "pad_token_id", "bos_token_id", "eos_token_id",
 }  # fmt: skip
 
 
 def load_value_model(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, policy: PreTrainedModel) -> ValueModel:
     """It trains by the policy's method. A reward run's adapter stays frozen under a new one, as an earlier one does."""
     recipe = dataclasses.replace(recipe, stage="reward")
-    start = load_start(recipe, plan, origin, chat)
+    # Its table needs rows for the policy's tokens, and for any that its own run added, such as a pad token.
+    tokenizer = max(chat.tokenizer, read_tokenizer(*origin.tokenizer_source()), key=len)
+    start = load_start(recipe, plan, origin, dataclasses.replace(chat, tokenizer=tokenizer))
     if adapter := lora_config(recipe, start):
         torch.manual_seed(recipe.train.seed + 1)
         adapter.task_type = None  # The head trains in place, and not as a copy.

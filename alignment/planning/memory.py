@@ -73,7 +73,8 @@ def _with_value(step: Step, value: Step) -> list[Estimate]:
     resting = min(theirs["backward pass, embeddings"], theirs["optimizer step"], key=lambda each: each.peak)
 
     def joined(moment: Estimate, other: Estimate) -> Estimate:
-        gradients, shared = other.terms["gradients"], value.base_bytes * step.value_shares_base
+        # Its embeddings are its own wherever a run has added a token.
+        gradients, shared = other.terms["gradients"], sum(value.bytes_by_layer) * step.value_shares_base
         terms = {"gradients": moment.terms["gradients"] + gradients, "value": other.peak - gradients - shared}
         return Estimate(moment.moment, moment.terms | terms, moment.offloaded + other.offloaded)
 

@@ -25,6 +25,7 @@ from alignment.recipe.quantization import base_quantization
 from alignment.recipe.rehearsal import has_local_data
 from alignment.recipe.schema import Recipe
 from alignment.recipe.shape import config_of
+from alignment.recipe.typed import all_keys
 from alignment.running import jobs, user_launcher
 from alignment.running.sweeps import run_apart
 from alignment.runs import Run
@@ -112,7 +113,7 @@ def lay_out(request: Request) -> dict[str, Stage]:
             )
     stages: dict[str, Stage] = {}
     for name, run in chain.items():
-        own = [text.replace(f"{name}.", "", 1) for owner, _, text in typed if owner == name]
+        own = [text.replace(_key_of(text), key, 1) for owner, key, text in typed if owner == name]
         fed = _feeders(name, list(stages), _keys(own) | _keys(shared) & {"online.reward"})
         start = stages[fed["model.path"]].recipe if "model.path" in fed else None
         texts = [text for text in shared if _reaches(_addressed(text)[1], name, list(chain), start is not None)]
@@ -192,9 +193,14 @@ def _summary(stage: Stage, recipe: Recipe, plan: Plan) -> str:
 
 def _addressed(text: str) -> tuple[str | None, str]:
     """The stage that an override is for, if it is for one, and its key."""
-    key = text.partition("=")[0].lstrip("+~")
+    key = _key_of(text)
     stage, dot, rest = key.partition(".")
-    return (stage, rest) if dot and stage in STAGES else (None, key)
+    # A stage may have a section of its own name, as `ppo.lam` is in.
+    return (stage, key if key in all_keys() else rest) if dot and stage in STAGES else (None, key)
+
+
+def _key_of(text: str) -> str:
+    return text.partition("=")[0].lstrip("+~")
 
 
 def _keys(texts: list[str]) -> set[str]:

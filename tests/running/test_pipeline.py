@@ -41,6 +41,13 @@ def test_each_stage_starts_from_the_last_policy_and_the_reward_feeds_the_online_
     assert list(commands("published=stackllama-ppo", "stages=[sft,reward]")) == ["sft", "reward"]
 
 
+def test_ppos_own_keys_and_those_addressed_to_it_both_reach_it_alone():
+    given = "model=stackllama stages=sft,reward,ppo ppo.lam=0.5 ppo.ppo.value=reward ppo.train.lr=1e-6"
+    runs = commands(*given.split())
+    assert [runs["ppo"][key] for key in ("ppo.lam", "ppo.value", "train.lr")] == [0.5, "reward", 1e-6]
+    assert not any("ppo" in key for stage in ("sft", "reward") for key in runs[stage])
+
+
 def test_overrides_reach_the_stages_that_they_are_for(tmp_path):
     given = "model=zephyr stages=sft,dpo,grpo dpo.train.lr=1e-6 train.lr=1e-5 sft.data=deita model.revision=v1"
     more = ["hub.push=a/b", "online.reward=f.py:f", f"dpo.output_dir={tmp_path}"]

@@ -34,11 +34,11 @@ def online(lab):
 
 
 def pipeline(online, method="lora", reward_method=None, template="chatml"):
-    """The settings of PPO after sft and reward, and that reward run."""
+    """The settings of PPO after sft and reward, and that reward run, which adds tokens of its own."""
     first = ("online.reward=null", "train.lr=1e-2", "train.max_steps=2")
     sft = online.train("sft", *first, f"method={method}", f"model.template={template}")
     start = (f"model.path={sft.folder}", "model.template=null")
-    reward = online.train("reward", *first, *start, f"method={reward_method or method}")
+    reward = online.train("reward", *first, *start, f"method={reward_method or method}", "model.template=gemma")
     return (*start, f"method={method}", f"online.reward={reward.folder}", "ppo.value=reward", *BRIEF), reward
 
 

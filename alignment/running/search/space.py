@@ -17,7 +17,7 @@ _LR_FACTOR, _BETA_FACTOR = 10, 5  # On either side of the recipe's own value.
 # Trials are ranked on the validation rows, by one figure.
 _FIXED = (
     *DECIDES_ROWS, "published", "smoke", "train.eval_", "online.reward", "online.max_new_tokens",
-    "online.temperature", "online.top_",
+    "online.temperature", "online.top_", "online.unstopped_penalty",
 )  # fmt: skip
 
 
