@@ -1,7 +1,6 @@
 """What a recipe starts from and trains on: the model's origin, its tokenizer, and the prepared rows."""
 
 import contextlib
-import dataclasses
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,11 +8,11 @@ from typing import Any
 
 from alignment.data import store
 from alignment.data.prepare import Prepared, open_prepared, prepare
-from alignment.data.tokenizer import Chat, has_vocabulary, load_chat, read_tokenizer
+from alignment.data.tokenizer import Chat, has_vocabulary, load_chat, read_tokenizer, stop_as_declared
 from alignment.errors import UserError
 from alignment.hub import fetch
 from alignment.recipe.address import Address, lasting, locate, step_at
-from alignment.recipe.commits import commit_key
+from alignment.recipe.commits import commit_key, resolve_pinned
 from alignment.recipe.origin import Origin, resolve_origin
 from alignment.recipe.quantization import base_quantization
 from alignment.recipe.rehearsal import SMOKE_STEPS as SMOKE_STEPS
@@ -54,6 +53,7 @@ def gather_inputs(recipe: Recipe, origin: Origin | None = None) -> Inputs:
 
             load_config(recipe, origin)
         raise
+    stop_as_declared(chat, origin)
     data = prepare(recipe, chat)
     return Inputs(origin, chat, data, commits | _data_commits(recipe, data), own)
 
@@ -109,16 +109,7 @@ def rehearsal(recipe: Recipe) -> Recipe:
 
 def pinned_origin(recipe: Recipe, commits: dict[str, str]) -> Origin:
     """The starting model at the recipe's commits, if it has any. What was read is entered in `commits`."""
-    path, key = str(recipe.model.path), commit_key(str(recipe.model.path), recipe.model.revision)
-    origin = resolved(path, recipe.commits.get(key, recipe.model.revision))
-    if commit := origin.adapter_revision if origin.adapter else origin.revision:
-        commits[key] = commit
-    if origin.adapter and origin.revision:
-        # Few adapters name the commit of their base.
-        base = resolve_origin(origin.base, recipe.commits.get(f"{key} base", origin.revision))
-        origin = dataclasses.replace(origin, revision=base.revision, config=base.config)
-        commits[f"{key} base"] = str(base.revision)
-    return origin
+    return resolve_pinned(str(recipe.model.path), recipe.model.revision, recipe.commits, commits, resolved)
 
 
 def _tokenizer_or_none(recipe: Recipe, source: str, revision: str | None = None) -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from alignment.data import store
+from alignment.data import gold, store
 from alignment.data.examples import Encoder
 from alignment.data.records import Dropped, Ledger, Malformed, Record
 from alignment.data.rendering import trained_turns
@@ -22,17 +22,21 @@ _FILE = "held_prompts.jsonl"
 
 
 def as_json(record: Record, stage: str) -> list[str]:
-    """The prompt's turns, the row's other columns, and the tools with the template's arguments.
+    """The prompt's turns, the row's other columns with its gold answer, and the tools with the template's arguments.
 
     SFT's prompt ends at the first trained answer to a user. A greeting before that is the same in many rows.
     """
-    turns = record.prompt
+    turns, answer = record.prompt, record.gold
+    if record.answers and record.label is not False and record.score is None:
+        answer = gold.answer_in(record.answers[0][:1])
     if STAGES[stage].rows == Rows.CONVERSATIONS and record.answers:
         whole = record.prompt + record.answers[0]
         asked = next((index for index, turn in enumerate(whole) if turn["role"] == "user"), 0)
         turns = whole[: next((index for index in trained_turns(whole) if index > asked), 0)]
+        answer = gold.answer_in(whole[: len(turns) + 1])
     rendered_with = {"tools": record.tools, "chat_template_kwargs": record.template_args}
-    columns = (record.columns or {}) | {name: value for name, value in rendered_with.items() if value}
+    columns = gold.with_gold(record.columns or {}, answer)
+    columns = columns | {name: value for name, value in rendered_with.items() if value}
     return [json.dumps(value, default=str) for value in (turns, columns, [record.tools, record.template_args])]
 
 

@@ -49,6 +49,27 @@ def without_reasoning(turn: Turn) -> Turn:
     return {key: value for key, value in turn.items() if key not in (*_KEYS, _TYPED)}
 
 
+def split_reasoning(text: str, opened: bool = False) -> tuple[str, str]:
+    """A reply's reasoning and its answer. `opened`: its prompt ended with an opening tag.
+
+    Reasoning that never ends leaves no answer.
+    """
+    if block := _BLOCK.match(text):
+        return block[block.lastindex or 0].strip(), text[block.end() :].strip()
+    for tags in SPELLINGS:
+        trace, closed, answer = text.partition(tags.closing)
+        if closed and opened:
+            return trace.strip(), answer.strip()
+    return (text.strip(), "") if opened else ("", text.strip())
+
+
+def reasoning_and_answer(turn: Turn) -> tuple[str, str]:
+    """Of an answer in the data, which may have been written after an opening tag that it does not show."""
+    text = turn["content"] or ""
+    inline, answer = split_reasoning(text, THINK.closing in text and THINK.opening not in text)
+    return next(filter(None, map(turn.get, _KEYS)), inline).strip(), answer
+
+
 class Reasoning:
     """How one template, with its arguments, treats reasoning. Each probe is made when a row first needs it."""
 

@@ -57,6 +57,7 @@ class Record:
     where: str = ""
     columns: dict[str, Any] = field(default_factory=dict)  # Its row without the prompt, for a reward or a judge.
     template_args: dict[str, Any] | None = None  # Its row's own `chat_template_kwargs`.
+    gold: Turn | None = None  # The answer that was taken off the conversation, in a stage that samples its own.
 
     @property
     def topic(self) -> str:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from alignment.data import labels, rated_turns, turns
+from alignment.data import gold, labels, rated_turns, turns
 from alignment.data.assembly import Assembler, Values, ends_with_answer
 from alignment.data.json_cells import JsonCells
 from alignment.data.layout import MARKS, Layout
@@ -78,9 +78,14 @@ class RowReader:
     def _prompt(self, row: Values) -> list[Record]:
         """All that comes before the last answer. Answers are looked at only where they may hold the prompt."""
         record = self._record(row, [(answer, None) for answer in self.answers(row) or [""]])
+        whole, after = turns.history(self.parts.get(row, "messages")), list[Turn]()
         while ends_with_answer(record.prompt):
-            record.prompt = record.prompt[:-1]
-        record.answers = []
+            record.prompt, after = record.prompt[:-1], after or record.prompt[-1:]
+        if self._layout.shape == "pair" and len(record.answers[0]) == 1:
+            after = record.answers[0]
+        elif record.prompt[-1:] == [turn for turn in whole if turn["role"] != "assistant"][-1:]:
+            after = whole
+        record.answers, record.gold = [], gold.answer_in(after)
         return [record]
 
     def _record(self, row: Values, entries: Sequence[Entry]) -> Record:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from alignment.data import labels, turns
+from alignment.data import gold, labels, turns
 from alignment.data.advice import override
 from alignment.data.columns import recognise, recognise_prompts
 from alignment.data.contests import BranchReader, ContestReader
@@ -62,6 +62,8 @@ class TableReader:
                 sound, split = True, self._reader.parts.get(row.values, "split")
                 held = split is not None and normal(str(split)).startswith(HELD_OUT)
                 columns = {name: value for name, value in row.values.items() if name not in self._prompt_columns}
+                if named := self._source.columns.completion if self._online else None:
+                    columns[gold.STORED] = gold.as_turn(value_at(row.values, named))
                 for record in records:
                     record.rows, record.where, record.held, record.columns = place, row.where, held, columns
                     yield record

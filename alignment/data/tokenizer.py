@@ -13,7 +13,8 @@ from alignment.data.reasoning import REASONING, SPELLINGS, THINK, Reasoning, Tag
 from alignment.data.template import CALL, PROBE, Template
 from alignment.errors import UserError, suggest
 from alignment.hub import fetch
-from alignment.recipe.schema import Recipe
+from alignment.recipe.origin import Origin
+from alignment.recipe.schema import Recipe, listed
 
 _ASKED = [{"role": "user", "content": "Hello"}]
 _ANSWERED = [*_ASKED, {"role": "assistant", "content": PROBE}]
@@ -141,6 +142,25 @@ def make_chat(recipe: Recipe, tokenizer: Any) -> Chat:
     if new_ids:
         notes.append(f"New to the model, so their rows train: {' '.join(tokenizer.convert_ids_to_tokens(new_ids))}")
     return Chat(tokenizer, stop_ids, new_ids, notes)
+
+
+def stop_as_declared(chat: Chat, origin: Origin) -> None:
+    """Adds the stop tokens that the model's own files name to those of its template."""
+    tokenizer, configs = chat.tokenizer, (origin.config, origin.config.get("text_config") or {})
+    # A config may still hold its class's default id, which is a plain word in this vocabulary.
+    declared = [each for config in configs for each in _eos_ids(config) if each in tokenizer.added_tokens_decoder]
+    for source, revision in ((origin.base, origin.revision), (origin.adapter, origin.adapter_revision)):
+        # A cached model needs no Hub to say that it has no such file, and loading the model reports a damaged one.
+        with contextlib.suppress(UserError, ValueError, AttributeError):
+            if source and (file := fetch(source, "generation_config.json", revision, known=True)):
+                declared += _eos_ids(json.loads(file.read_bytes()))
+    if more := [each for each in dict.fromkeys(declared) if each not in chat.stop_ids and each < len(tokenizer)]:
+        inner = _after_reasoning(tokenizer)
+        chat.stop_ids += [each for each in more if each not in inner]
+
+
+def _eos_ids(config: dict[str, Any]) -> list[int]:
+    return [each for each in listed(config.get("eos_token_id")) if isinstance(each, int) and each >= 0]
 
 
 def adds_bos(tokenizer: Any) -> bool:

@@ -1,9 +1,11 @@
 """A prompt as a model and as a judge see it."""
 
+import functools
 import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from alignment.data.gold import of_columns
 from alignment.data.records import Turn
 
 
@@ -21,6 +23,11 @@ class Prompt:
             json.loads(each) if isinstance(each, str) else each for each in (row["turns"], row["columns"])
         )
         return cls(tuple(row["prompt_ids"]), turns, columns, raw)
+
+    @functools.cached_property
+    def gold(self) -> Turn | None:
+        """The answer that its row gives."""
+        return of_columns(self.columns)
 
     @property
     def tools(self) -> list[dict[str, Any]] | None:

@@ -1,19 +1,28 @@
-"""The front end's checks of `online.reward`: that there is one, and that a run keeps the one it began with."""
+"""The front end's checks of `online.reward`: that there is one, that the data suits it, and that a run keeps it."""
 
 import ast
 import contextlib
 import importlib.util
+import json
 import sys
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from alignment.checkpoints import last_whole
+from alignment.data import gold
+from alignment.data.reasoning import reasoning_and_answer
 from alignment.errors import UserError
 from alignment.files import file_hash
+from alignment.judging.functions import FunctionScorer
+from alignment.judging.judge import check_judge
+from alignment.judging.prompts import Prompt
+from alignment.judging.shipped import answer_reward, gold_value
 from alignment.judging.specs import check_scorer, find_network
 from alignment.models.fingerprint import digest, fingerprint
-from alignment.recipe.rewards import names_function
+from alignment.recipe.rewards import Reward, is_shipped, names_function, rewards_of
 from alignment.recipe.rewards import reward_name as reward_name
-from alignment.recipe.schema import Recipe
+from alignment.recipe.schema import Recipe, listed
 from alignment.runs import Run
 
 _KEY = "online.reward"
@@ -25,18 +34,63 @@ def require_reward(recipe: Recipe) -> None:
         return
     if not recipe.online.reward:
         raise UserError(
-            f"{recipe.stage} needs a reward. Add {_KEY}= with a reward run, a sequence classifier, or "
+            f"{recipe.stage} needs a reward. Add {_KEY}= with `answer`, a reward run, a sequence classifier, or "
             "FILE.py:FUNCTION; smoke=true rehearses without one."
         )
     if recipe.online.vllm and importlib.util.find_spec("vllm") is None:
         raise UserError("online.vllm=true needs vLLM, which is not here: pip install 'trl[vllm]', or leave it out.")
-    check_scorer(recipe.online.reward, recipe.online.reward_label, _KEY)
+    for reward in rewards_of(recipe):
+        check_scorer(reward.spec, reward.label, _KEY, dict(recipe.commits))
+
+
+def check_rows(recipe: Recipe, rows: Any) -> list[str]:
+    """Refuses prepared prompts that lack what a reward function needs. Returns notes on those that lack it in part."""
+    functions = [FunctionScorer(each.spec, _KEY) for each in rewards_of(recipe) if names_function(each.spec)]
+    columns, notes = gold.column_names(rows["columns"]) if functions else [], []
+    for scorer in functions:
+        scorer.known_columns = columns
+        scorer.check_arguments()
+        if scorer.function is answer_reward and (lacking := _without_gold(rows)):
+            if lacking == len(rows):
+                cause = "no gold answer ends in one that it can check" if gold.STORED in columns else "no row has one"
+                raise UserError(f"{scorer.name} compares replies with a gold answer, and {cause}. {gold.CURE}")
+            notes.append(
+                f"{lacking:,} of the {len(rows):,} training rows have no gold answer that {scorer.name} can check, so "
+                "it does not apply to them."
+            )
+    return notes
+
+
+def _without_gold(rows: Any) -> int:
+    pairs = zip(rows["turns"], rows["columns"], strict=True)
+    prompts = (Prompt((), json.loads(turns), json.loads(columns)) for turns, columns in pairs)
+    return sum(not each.gold or gold_value(reasoning_and_answer(each.gold)[1], each.text) is None for each in prompts)
+
+
+def pin_judge(run: Run, recipe: Recipe) -> None:
+    """Write the commit of a judge on the Hub into the run, unless it has one already."""
+    commits = run.record().get("commits", {})
+    pinned = recipe.commits | commits
+    check_judge(recipe.eval, commits=pinned)
+    if pinned != commits:
+        run.update(commits=pinned)
+
+
+def pinned_rewards(run: Run, recipe: Recipe) -> list[Reward]:
+    """The run knows where they lie, from whatever folder this is called. None at all, for a model without its run."""
+    specs = listed(run.record().get("reward", {}).get("spec"))
+    return [replace(reward, spec=spec) for reward, spec in zip(rewards_of(recipe), specs, strict=False)]
 
 
 def pin_reward(run: Run, recipe: Recipe) -> None:
     """Write the reward's identity into the run. It may change freely until something that it trained is saved."""
-    spec, record = str(recipe.online.reward), run.record()
-    now = {"spec": _absolute(spec), "fingerprint": _fingerprint(spec, recipe.online.reward_label)}
+    rewards, record = rewards_of(recipe), run.record()
+    commits = recipe.commits | record.get("commits", {})
+    specs, marks = [_absolute(each.spec) for each in rewards], [_fingerprint(each, commits) for each in rewards]
+    now = {"spec": specs, "fingerprint": marks} if len(rewards) > 1 else {"spec": specs[0], "fingerprint": marks[0]}
+    was = listed(record.get("reward", now)["fingerprint"])
+    spec = " and ".join(each.spec for each, mark in zip(rewards, marks, strict=True) if mark not in was)
+    spec = spec or "in its order"
     if record.get("reward", now)["fingerprint"] != now["fingerprint"]:
         changed = f"The reward, {spec}, has changed since the run in '{run.folder}' began."
         if run.model.is_dir():
@@ -49,19 +103,24 @@ def pin_reward(run: Run, recipe: Recipe) -> None:
                 )
             deviation = f"reward: {spec} changed after step {checkpoint.step}"
             run.update(deviations=[*record.get("deviations", []), deviation])
-    run.update(reward=now)
+    run.update(reward=now, commits=commits)
 
 
 def _absolute(spec: str) -> str:
+    if is_shipped(spec):
+        return spec
     place, mark, name = spec.rpartition(":") if names_function(spec) else (spec, "", "")
     path = Path(place).expanduser()
     is_local = place.endswith(".py") if mark else path.is_dir()
     return f"{path.resolve()}{mark}{name}" if is_local else spec
 
 
-def _fingerprint(spec: str, label: str | None) -> str:
+def _fingerprint(reward: Reward, commits: dict[str, str]) -> str:
+    spec, label = reward.spec, reward.label
+    if is_shipped(spec):
+        return spec
     if not names_function(spec):
-        origin = find_network(spec, label, _KEY).origin
+        origin = find_network(spec, label, _KEY, commits).origin
         folder = Path(origin.tokenizer_source()[0])
         texts = [*folder.glob("chat_template.jinja"), *folder.glob("tokenizer.json")] if folder.is_absolute() else []
         return digest([fingerprint(origin), [file_hash(file) for file in texts]])

@@ -18,7 +18,7 @@ from alignment.hub import DOWNLOAD_FIRST
 from alignment.judging.functions import FunctionScorer
 from alignment.judging.placement import as_trained, inference_plan
 from alignment.judging.prompts import Prompt
-from alignment.judging.specs import Network, find_network
+from alignment.judging.specs import Commits, Network, find_network
 from alignment.models.architecture import attention_for, auto_class
 from alignment.models.attention_kernels import without_cudnn
 from alignment.models.loading import DTYPES, load_config, load_start
@@ -41,12 +41,17 @@ class Scorer(Protocol):
 
 
 def load_scorer(
-    spec: str, label: str | None = None, device: str = "cpu", precision: str = "fp32", key: str = "eval.judge"
+    spec: str,
+    label: str | None = None,
+    device: str = "cpu",
+    precision: str = "fp32",
+    key: str = "eval.judge",
+    commits: Commits = None,
 ) -> Scorer:
     """`key` is what messages call `spec`. On `cuda`, a network goes to the current GPU."""
     if names_function(spec):
         return FunctionScorer(spec, key)
-    return NetworkScorer(find_network(spec, label, key), device, precision, f"{key}={spec}")
+    return NetworkScorer(find_network(spec, label, key, commits), device, precision, f"{key}={spec}")
 
 
 def scorer_tokenizer(origin: Origin, name: str) -> Any:

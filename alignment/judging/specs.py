@@ -6,11 +6,13 @@ from pathlib import Path
 
 from alignment.errors import UserError, suggest
 from alignment.judging.functions import find_function
-from alignment.recipe.origin import Origin, resolve_origin
-from alignment.recipe.rewards import names_function
+from alignment.recipe.commits import resolve_pinned
+from alignment.recipe.origin import Origin
+from alignment.recipe.rewards import SHIPPED, names_function
 from alignment.specs import STAGES
 
 _GOOD = ("positive", "pos", "good", "helpful", "safe", "nontoxic", "nottoxic", "polite", "acceptable", "correct")
+Commits = dict[str, str] | None
 
 
 @dataclass(frozen=True)
@@ -19,13 +21,13 @@ class Network:
     output: int | None  # The label whose probability is the score. None: there is one output, and it is the score.
 
 
-def check_scorer(spec: str, label: str | None = None, key: str = "eval.judge") -> None:
+def check_scorer(spec: str, label: str | None = None, key: str = "eval.judge", commits: Commits = None) -> None:
     if names_function(spec):
         if label:
             raise UserError(f"{key}={spec} is a function, which has no labels. Remove the label '{label}'.")
         find_function(spec, key)
     else:
-        find_network(spec, label, key)
+        find_network(spec, label, key, commits)
 
 
 def is_reward_model(origin: Origin) -> bool:
@@ -34,11 +36,14 @@ def is_reward_model(origin: Origin) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in origin.config.get("architectures") or [])
 
 
-def find_network(spec: str, label: str | None, key: str) -> Network:
+def find_network(spec: str, label: str | None, key: str, commits: Commits = None) -> Network:
+    """A model on the Hub is taken at its commit in `commits`. If it has none there, today's is entered."""
+    path, commits = str(Path(spec).expanduser()) if spec.startswith("~") else spec, {} if commits is None else commits
     try:
-        origin = resolve_origin(str(Path(spec).expanduser()) if spec.startswith("~") else spec)
+        origin = resolve_pinned(path, None, commits, commits)
     except UserError as error:
-        raise UserError(f"Cannot use {key}={spec}. {str(error).replace('model.path', key)}") from None
+        shipped = f" The shipped rewards are {', '.join(SHIPPED)}." if re.fullmatch(r"\w+", spec) else ""
+        raise UserError(f"Cannot use {key}={spec}. {str(error).replace('model.path', key)}{shipped}") from None
     if not is_reward_model(origin):
         raise UserError(
             f"{key}={spec} writes text and gives no score. Give a run of `alignment reward`, a sequence classifier, "

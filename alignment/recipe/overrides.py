@@ -1,6 +1,7 @@
 """Command-line overrides, in Hydra's grammar."""
 
 import itertools
+import json
 import re
 from typing import Any
 
@@ -37,6 +38,17 @@ def parse(overrides: list[str]) -> dict[str, Any]:
             raise UserError(f"'{text}' lists several values. Add --multirun to run each, or write a list as [a,b].")
         values[override.key_or_group] = None if override.is_delete() else override.value()
     return values
+
+
+def spelt(value: Any) -> str:
+    """In the grammar of overrides, where only a quote is escaped."""
+    if isinstance(value, str):
+        return "'{}'".format(value.replace("'", "\\'"))
+    if isinstance(value, list):
+        return f"[{','.join(map(spelt, value))}]"
+    if isinstance(value, dict):
+        return f"{{{','.join(f'{key}:{spelt(inner)}' for key, inner in value.items())}}}"
+    return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def sweep(overrides: list[str]) -> list[list[str]]:

@@ -35,7 +35,7 @@ class Reward:
 
 def rewards_of(recipe: Recipe) -> list[Reward]:
     online = recipe.online
-    rewards = [_read(entry) for entry in listed(online.reward or None)]
+    rewards = rewards_in(online.reward)
     if online.reward_label:
         unlabelled = [each for each in rewards if not (each.label or names_function(each.spec))] or rewards
         if len(unlabelled) != 1 or unlabelled[0].label:
@@ -53,6 +53,11 @@ def rewards_of(recipe: Recipe) -> list[Reward]:
         taken[name] += 1
         rewards[place] = dataclasses.replace(reward, name=name)
     return rewards
+
+
+def rewards_in(value: Any) -> list[Reward]:
+    """Of a value of `online.reward`, without the names and the label that the recipe gives them."""
+    return [_read(entry) for entry in listed(value or None)]
 
 
 def _read(entry: Any) -> Reward:

@@ -85,7 +85,7 @@ class Chart:
 
 def curves(metrics: list[dict[str, Any]]) -> list[Chart]:
     charts = []
-    for title, names in CURVES:
+    for title, names in _charted(metrics):
         if series := {legend: points for name, legend in names.items() if (points := _points(metrics, name))}:
             charts.append(_curve(title, series, Axis([line["step"] for line in metrics], whole=True)))
     return charts
@@ -94,7 +94,7 @@ def curves(metrics: list[dict[str, Any]]) -> list[Chart]:
 def validation_curves(metrics: list[dict[str, Any]], validation: dict[str, Any]) -> list[Chart]:
     """From step 0, each beside its figure on the training rows. The one that picks the best step comes first."""
     lines = [{**(validation.get("start") or {}), "step": 0}, *metrics]
-    x, titles = Axis([0, *(line["step"] for line in metrics)], whole=True), _titles()
+    x, titles = Axis([0, *(line["step"] for line in metrics)], whole=True), _titles(metrics)
     names = dict.fromkeys(name for line in metrics for name in line if name.startswith("eval_"))
     charts: dict[str, Chart] = {}
     for name in sorted(names, key=lambda name: (name != validation.get("figure"), name != validation.get("score"))):
@@ -109,9 +109,21 @@ def validation_curves(metrics: list[dict[str, Any]], validation: dict[str, Any])
     return list(charts.values())
 
 
-def _titles() -> dict[str, str]:
+def _charted(metrics: list[dict[str, Any]]) -> list[tuple[str, dict[str, str]]]:
+    """With a chart for each of several rewards, since their scales differ, and for what their functions logged."""
+    names = dict.fromkeys(name.removeprefix("eval_") for line in metrics for name in line)
+    parts = [name for name in names if name.startswith("rewards/") and name.endswith("/mean")]
+    if len(parts) == 1 and all(line.get(parts[0]) == line.get("reward") for line in metrics):
+        parts = []
+    own = [(f"Reward: {name.split('/')[1]}", {name: ""}) for name in parts]
+    own += [(name.removeprefix("logged/"), {name: ""}) for name in names if name.startswith("logged/")]
+    return [CURVES[0], *own, *CURVES[1:]]
+
+
+def _titles(metrics: list[dict[str, Any]]) -> dict[str, str]:
     """Of the curves that have a chart to themselves."""
-    return {name: title.partition(" on training")[0] for title, names in CURVES for name in names if not names[name]}
+    charted = _charted(metrics)
+    return {name: title.partition(" on training")[0] for title, names in charted for name in names if not names[name]}
 
 
 def _points(lines: list[dict[str, Any]], name: str) -> list[tuple[int, float | None]]:

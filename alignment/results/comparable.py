@@ -6,6 +6,7 @@ from typing import Any
 
 from alignment.files import file_hash
 from alignment.planning.plan import Plan
+from alignment.recipe.rewards import rewards_of
 from alignment.recipe.schema import Recipe
 from alignment.results.findings import Findings
 from alignment.runs import Run
@@ -34,6 +35,7 @@ class Entry:
 
     def footing(self, figure: str) -> tuple[str | None, ...]:
         """Equal for the runs whose values of this figure are comparable."""
+        figure = "reward" if figure.startswith("rewards/") else figure
         return tuple(own for own, each in zip(self.grounds, _GROUNDS, strict=True) if figure in each.figures(self))
 
 
@@ -55,6 +57,10 @@ def _scored(entry: Entry) -> tuple[Any, ...]:
     """The seed picks the rows when they are not all scored."""
     rows, prompts = (entry.found.evaluation.get(key, 0) for key in ("rows", "prompts"))
     return rows, prompts, entry.recipe.train.seed if rows < entry.record["data"]["eval_rows"] else None
+
+
+def _judge(entry: Entry) -> str | None:
+    return " at ".join(filter(None, map(entry.found.evaluation.get, ("judge", "judge_commit")))) or None
 
 
 def _sampling(entry: Entry) -> tuple[Any, ...]:
@@ -105,12 +111,12 @@ _GROUNDS = [
         "Each loss ranks answers by its own reward, so accuracies and margins are not comparable",
     ),
     _Ground(
-        lambda entry: entry.found.evaluation.get("judge"),
+        _judge,
         lambda _: _JUDGED,
         "The judges differ, so their figures are not comparable",
     ),
     _Ground(
-        lambda entry: entry.recipe.online.reward,
+        lambda entry: sorted((each.spec, each.weight, each.label or "") for each in rewards_of(entry.recipe)) or None,
         lambda _: ("reward",),
         "The rewards differ, so their scores are not comparable",
     ),

@@ -12,15 +12,18 @@ from typing import Any
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
+from alignment.data import gold
 from alignment.errors import UserError
 from alignment.files import write_atomically
 from alignment.inputs import Inputs, gather_inputs
 from alignment.judging.judge import Judge, check_judge
 from alignment.judging.placement import as_trained, inference_plan
 from alignment.judging.prompts import Prompt
+from alignment.judging.replies import ReplyReader
 from alignment.judging.rubric import read_rubric
 from alignment.models.fingerprint import digest, fingerprint
 from alignment.planning import hardware, settings
+from alignment.recipe.commits import commit_key
 from alignment.recipe.eval_schema import Eval
 from alignment.recipe.schema import Recipe
 from alignment.results.policy import Policy
@@ -32,7 +35,7 @@ _CURES = {
     "unfinished": "Raise --max-new-tokens, or add --keep-unfinished.",
     "tied": "Raise --samples or --temperature, or choose another judge.",
     "empty": "Check that the model has been trained in its template.",
-    "not judged": "The judge refused them, or gave answers that could not be read.",
+    "not judged": "The judge refused them, did not apply to them, or gave answers that could not be read.",
 }
 
 
@@ -50,18 +53,21 @@ def make_pairs(recipe: Recipe, sampling: Sampling, judging: Eval, file: Path) ->
         raise UserError(f"Pairs are written as JSON Lines. Name the file {file.stem or 'pairs'}.jsonl.")
     if file.exists():
         raise UserError(f"'{file}' already exists. Give a new name.")
-    check_judge(judging, "--judge")
+    commits = dict(recipe.commits)
+    check_judge(judging, "--judge", commits)
     hardware.require_present(recipe.hw)
     inputs = gather_inputs(recipe)
     asked = [dataclasses.asdict(sampling), judging.judge, judging.judge_label, judging.judge_model, recipe.train.seed]
     asked += [rubric] if (rubric := read_rubric(judging.judge_rubric)) else []
+    pinned = {key: commit for key, commit in commits.items() if key.startswith(commit_key(str(judging.judge), None))}
+    asked += [pinned] if pinned else []  # Pairs that two commits of a judge have labelled are never mixed.
     draft = file.with_name(
         f".{file.name}.{digest([fingerprint(inputs.origin), inputs.data.digest, asked])[:12]}.partial"
     )
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{draft}.lock", timeout=0):
-            outcomes = _continue(draft, _Maker(recipe, inputs, sampling, judging))
+            outcomes = _continue(draft, _Maker(dataclasses.replace(recipe, commits=commits), inputs, sampling, judging))
             pairs = [outcome for outcome in outcomes if "skipped" not in outcome]
             skipped = Counter(outcome["skipped"] for outcome in outcomes if "skipped" in outcome)
             if pairs:
@@ -111,7 +117,9 @@ class _Maker:
         if recipe.method == AUTO:
             recipe = as_trained(recipe, inputs.origin)
         self.sampling, self.inputs, self.seed = sampling, inputs, recipe.train.seed
-        self.judge = Judge(judging, plan.device, plan.precision, "--judge")
+        self.judge = Judge(judging, plan.device, plan.precision, "--judge", recipe.commits)
+        self.judge.tell(None, gold.column_names(inputs.data.train["columns"]))
+        self.reader = ReplyReader(inputs.chat)
         self.policy = Policy(recipe, plan, inputs.origin, inputs.chat)
 
     def chunks(self, first: int) -> Iterator[list[dict[str, Any]]]:
@@ -136,7 +144,10 @@ class _Maker:
 
     def _outcomes(self, prompts: list[Prompt], samples: list[list[Reply]]) -> list[dict[str, Any]]:
         # Training ends every answer with the terminator, so a cut answer would teach stopping in mid-sentence.
-        whole = [[reply.text for reply in own if reply.stopped or self.sampling.keep_unfinished] for own in samples]
+        whole: list[list[str]] = [
+            [self.reader.read(prompt, reply.ids) for reply in own if reply.stopped or self.sampling.keep_unfinished]
+            for prompt, own in zip(prompts, samples, strict=True)
+        ]
         written = [[text for text in own if text.strip()] for own in whole]
         groups = [list(dict.fromkeys(own)) for own in written]
         ranked = self.judge.rank(prompts, [group if len(group) > 1 else [] for group in groups])

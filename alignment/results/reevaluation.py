@@ -15,6 +15,7 @@ from alignment.data.validation_rows import verdict_rows
 from alignment.errors import RunFailed, UserError
 from alignment.inputs import stored_chat, stored_inputs
 from alignment.judging.judge import check_judge
+from alignment.judging.rewarding import pin_judge
 from alignment.recipe import overrides
 from alignment.recipe.data_schema import check_data
 from alignment.recipe.eval_schema import check_eval
@@ -42,7 +43,8 @@ def evaluate_again(
     if not subject.address.checkpoint:
         subject.origin()  # An adapter whose base has changed is refused before any data is read.
     recipe, other_data = _asked(run, overrides.parse(own), Groups(config_dirs))
-    check_judge(recipe.eval)
+    recipe.commits = recipe.commits | run.record().get("commits", {})
+    check_judge(recipe.eval, commits=recipe.commits)
     check_tasks(recipe)
     run.checked_origin()
     held, notes = (_rows_of_run if subject.has_run else _rows_given)(subject, recipe, other_data)
@@ -59,6 +61,8 @@ def evaluate_again(
         result |= {"model": str(model), "start": run.origin().adapter or run.origin().base}
     with _writing(subject):
         write_json(file, result)
+        if subject.has_run and result.get("judge_commit"):
+            pin_judge(run, recipe)
         if subject.has_run and not other_data:
             write_report(run)
     return result, file

@@ -109,9 +109,11 @@ class StandIn(Run):
 
     @functools.cached_property
     def chat(self) -> "Chat":
-        from alignment.data.tokenizer import load_chat
+        from alignment.data.tokenizer import load_chat, stop_as_declared
 
-        return load_chat(self.composed, *self.own.tokenizer_source())
+        chat = load_chat(self.composed, *self.own.tokenizer_source())
+        stop_as_declared(chat, self.own)
+        return chat
 
     def origin(self) -> Origin:
         return self.checked_origin()

@@ -22,7 +22,7 @@ from alignment.models.weight_files import download_weights
 from alignment.recipe.compose import Request
 from alignment.recipe.eval_schema import is_endpoint
 from alignment.recipe.origin import Origin
-from alignment.recipe.rewards import names_function
+from alignment.recipe.rewards import names_function, rewards_of
 from alignment.recipe.schema import Recipe
 from alignment.results.benchmarks import download_tasks
 from alignment.running import jobs
@@ -36,7 +36,7 @@ def download(request: Request) -> None:
 
 
 def download_stage(recipe: Recipe, run: Run, to_be_trained: Collection[str] = ()) -> None:
-    """`to_be_trained` are the keys that name an earlier stage's run. The weights, being largest, come last."""
+    """`to_be_trained` are the keys and rewards that name an earlier stage's run. The weights come last."""
     if recipe.smoke:
         print("A rehearsal downloads nothing. Leave out smoke=true for what the real run needs.")
         return
@@ -56,25 +56,26 @@ def download_stage(recipe: Recipe, run: Run, to_be_trained: Collection[str] = ()
         _download_model("Model", inputs.origin)
         find_sentencepiece(dataclasses.replace(recipe, commits=inputs.commits), [inputs.origin], inputs.chat.tokenizer)
         _download_kernels(recipe, inputs.origin)
-    for key, origin in scorers.items():
+    for key, origin in scorers:
         _download_model(key, origin)
         scorer_tokenizer(origin, key)
 
 
-def _scorers(recipe: Recipe, to_be_trained: Collection[str]) -> dict[str, Origin]:
-    """The reward and the judge, where they are models. A function's file is run, as it may load a model of its own."""
-    named = {}
-    if recipe.is_online and "online.reward" not in to_be_trained:
+def _scorers(recipe: Recipe, to_be_trained: Collection[str]) -> list[tuple[str, Origin]]:
+    """The rewards and the judge, where they are models. A function's file is run, as it may load a model of its own."""
+    named, commits = [], dict(recipe.commits)
+    if recipe.is_online:
         require_reward(recipe)
-        named["online.reward"] = (str(recipe.online.reward), recipe.online.reward_label)
+        rewards = [each for each in rewards_of(recipe) if each.spec not in to_be_trained]
+        named += [("online.reward", each.spec, each.label) for each in rewards]
     if recipe.eval.enabled and recipe.eval.judge and "eval.judge" not in to_be_trained:
-        check_judge(recipe.eval)
-        named["eval.judge"] = (recipe.eval.judge, recipe.eval.judge_label)
-    return {
-        key: find_network(spec, label, key).origin
-        for key, (spec, label) in named.items()
+        check_judge(recipe.eval, commits=commits)
+        named.append(("eval.judge", recipe.eval.judge, recipe.eval.judge_label))
+    return [
+        (key, find_network(spec, label, key, commits).origin)
+        for key, spec, label in named
         if not (is_endpoint(spec) or names_function(spec))
-    }
+    ]
 
 
 def _download_model(role: str, origin: Origin) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from alignment.errors import UserError
 from alignment.files import file_hash, is_local
 from alignment.recipe.data_schema import Source
+from alignment.recipe.rewards import respecified, rewards_of
 from alignment.recipe.schema import Recipe
 from alignment.recipe.weights_identity import digest
 
@@ -15,7 +16,8 @@ _TOKENIZER_FILES = ("tokenizer*", "chat_template*", "vocab*", "merges.txt", "*_t
 
 def places(recipe: Recipe) -> dict[str, str]:
     """By key, as they were typed. Some name a Hub repository or a chat format, and no file."""
-    return {key: value for key, (section, name) in _slots(recipe).items() if (value := getattr(section, name))}
+    found = {key: value for key, (section, name) in _slots(recipe).items() if (value := getattr(section, name))}
+    return found | _rewards(recipe)
 
 
 def respelled(recipe: Recipe, names: dict[str, str]) -> Recipe:
@@ -24,6 +26,8 @@ def respelled(recipe: Recipe, names: dict[str, str]) -> Recipe:
     for key, (section, name) in _slots(recipe).items():
         if key in names and getattr(section, name):
             setattr(section, name, names[key])
+    if specs := [names.get(key, spec) for key, spec in _rewards(recipe).items()]:
+        recipe.online.reward = respecified(recipe.online.reward, specs)
     return recipe
 
 
@@ -61,4 +65,9 @@ def _slots(recipe: Recipe) -> dict[str, tuple[Any, str]]:
     sources = {f"data.mix.{index}": source for index, source in enumerate(recipe.data.mix)} or {"data": recipe.data}
     for key, source in sources.items():
         slots |= {f"{key}.{name}": (source, name) for name in ("path", "eval_path")}
-    return slots | ({"online.reward": (recipe.online, "reward")} if recipe.is_online else {})
+    return slots
+
+
+def _rewards(recipe: Recipe) -> dict[str, str]:
+    specs = [each.spec for each in rewards_of(recipe)] if recipe.is_online else []
+    return {"online.reward" + f".{index}" * (len(specs) > 1): spec for index, spec in enumerate(specs)}

@@ -1,6 +1,7 @@
 """A training command from start to finish: compose, plan, prepare, train, evaluate."""
 
 import contextlib
+import dataclasses
 import importlib.util
 import itertools
 import time
@@ -85,9 +86,11 @@ def decide(request: Request) -> tuple[Run, Recipe, Plan]:
         from alignment.judging.judge import check_judge
         from alignment.judging.rewarding import require_reward
 
-        require_reward(recipe)
+        # The Hub may have moved on, and an offline cache may hold only the commits that the run began with.
+        commits = recipe.commits | (run.record().get("commits", {}) if run.has_progress() else {})
+        require_reward(dataclasses.replace(recipe, commits=commits))
         if recipe.eval.enabled:
-            check_judge(recipe.eval)
+            check_judge(recipe.eval, commits=commits)
     _check_benchmarks(recipe)
     return run, recipe, plan
 
@@ -174,7 +177,7 @@ def open_run(run: Run, recipe: Recipe, plan: Plan) -> Iterator[bool]:
     from alignment.data.lengths import counted_lengths
     from alignment.data.report import summary_text
     from alignment.inputs import gather_inputs
-    from alignment.judging.rewarding import pin_reward
+    from alignment.judging.rewarding import check_rows, pin_judge, pin_reward
     from alignment.running import resuming, run_setup
     from alignment.running.start_checks import examine_start
 
@@ -183,6 +186,8 @@ def open_run(run: Run, recipe: Recipe, plan: Plan) -> Iterator[bool]:
         inputs = gather_inputs(recipe)
         deviations = examine_start(recipe, inputs)
         print(summary_text(inputs.data, inputs.chat, samples=0, rehearsal=recipe.smoke), flush=True)
+        for line in check_rows(recipe, inputs.data.train) if recipe.is_online else []:
+            print(f"Note: {line}", flush=True)
         for line in deviations:
             print(f"Deviation: {line}", flush=True)
     with run.locked():
@@ -195,6 +200,8 @@ def open_run(run: Run, recipe: Recipe, plan: Plan) -> Iterator[bool]:
             run_setup.create(run, recipe, counted, inputs, deviations)
         if recipe.is_online and not recipe.smoke:
             pin_reward(run, recipe)
+        if recipe.eval.enabled and recipe.eval.judge and not recipe.smoke:
+            pin_judge(run, recipe)
         if run.model.is_dir():
             print(f"The run in {run.folder} has finished training, and is left as it is.")
             yield False

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from alignment.errors import UserError, suggest
 from alignment.files import write_atomically
@@ -23,6 +24,7 @@ from alignment.recipe.layering import DEFAULT_MODEL
 from alignment.recipe.origin import Origin
 from alignment.recipe.quantization import base_quantization
 from alignment.recipe.rehearsal import has_local_data
+from alignment.recipe.rewards import respecified, rewards_in
 from alignment.recipe.schema import Recipe
 from alignment.recipe.shape import config_of
 from alignment.recipe.typed import all_keys
@@ -33,6 +35,7 @@ from alignment.specs import STAGES
 
 # Later stages get these from the run before them.
 _FIRST_ONLY = ("model.path", "model.revision", "model.tokenizer", "model.template", "model.shape")
+_REWARD = "online.reward"
 
 
 @dataclass
@@ -42,10 +45,17 @@ class Stage:
     stand_ins: dict[str, Path]  # For those runs, while planning.
     fixed: list[str]  # What makes it compose before that run exists, and keeps a rehearsal's real plan real.
     has_own_folder: bool
+    rewards: Any = None  # online.reward as it was typed, if it calls an earlier stage's run by that stage's name.
     recipe: Recipe = field(default_factory=Recipe)
 
     def reading(self, folders: dict[str, Path]) -> Request:
-        return self.request.adding(*(f"{key}={folders[stage]}" for key, stage in self.fed.items()))
+        return self.request.adding(*(f"{key}={self._value(key, folders[stage])}" for key, stage in self.fed.items()))
+
+    def _value(self, key: str, folder: Path) -> str:
+        if key != _REWARD or not self.rewards:
+            return str(folder)
+        specs = [str(folder) if each.spec == self.fed[key] else each.spec for each in rewards_in(self.rewards)]
+        return overrides.spelt(respecified(self.rewards, specs))
 
     def ahead(self) -> Request:
         return self.reading(self.stand_ins).adding(*self.fixed)
@@ -95,7 +105,9 @@ def download(request: Request) -> None:
         stage, judge = stages[name], stages[name].recipe.eval.judge
         own_judge = ["eval.judge"] if judge and str(Path(judge).resolve()) in earlier_folders else []
         with _at(name):
-            download_stage(stage.recipe, Run(_folder_of(each)), [*stage.fed, *own_judge])
+            download_stage(
+                stage.recipe, Run(_folder_of(each)), [*stage.fed, *map(str, stage.stand_ins.values()), *own_judge]
+            )
         earlier_folders.add(_folder_of(each))
     conclude()
 
@@ -114,7 +126,10 @@ def lay_out(request: Request) -> dict[str, Stage]:
     stages: dict[str, Stage] = {}
     for name, run in chain.items():
         own = [text.replace(_key_of(text), key, 1) for owner, key, text in typed if owner == name]
-        fed = _feeders(name, list(stages), _keys(own) | _keys(shared) & {"online.reward"})
+        given = _keys(own) | _keys(shared) & {_REWARD}
+        rewards = overrides.parse([text for text in shared + own if _addressed(text)[1] == _REWARD]).get(_REWARD)
+        among = {each.spec for each in rewards_in(rewards)} & {each for each in stages if STAGES[each].is_scorer}
+        fed = _feeders(name, list(stages), given - {_REWARD} if among else given)
         start = stages[fed["model.path"]].recipe if "model.path" in fed else None
         texts = [text for text in shared if _reaches(_addressed(text)[1], name, list(chain), start is not None)]
         if run:
@@ -125,7 +140,7 @@ def lay_out(request: Request) -> dict[str, Stage]:
         each = dataclasses.replace(request, stage=name, overrides=texts + own)
         stand_ins = {earlier: _stand_in(stages[earlier].recipe) for earlier in fed.values()}
         stages[name] = stage = Stage(
-            each, fed, stand_ins, _shape_of(start) if start else [], "output_dir" in _keys(own)
+            each, fed, stand_ins, _shape_of(start) if start else [], "output_dir" in _keys(own), rewards
         )
         with _at(name):
             stage.recipe = stage.ahead().compose()
@@ -236,7 +251,7 @@ def _feeders(name: str, earlier: list[str], given: set[str]) -> dict[str, str]:
     scorers = [stage for stage in earlier if stage not in policies]
     fed = {"model.path": policies[-1]} if policies else {}
     if STAGES[name].is_online and scorers:
-        fed["online.reward"] = scorers[-1]
+        fed[_REWARD] = scorers[-1]
     return {key: stage for key, stage in fed.items() if key not in given}
 
 

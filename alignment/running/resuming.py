@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import json
 import math
 import shlex
 import shutil
@@ -13,6 +12,7 @@ from alignment.data import first_release
 from alignment.errors import UserError
 from alignment.files import building, is_local
 from alignment.inputs import Inputs, data_damage, gather_inputs, pinned_origin, stored_chat
+from alignment.recipe import overrides
 from alignment.recipe.identity import experiment
 from alignment.recipe.origin import Origin
 from alignment.recipe.schema import Recipe
@@ -132,7 +132,7 @@ def _continuation(run: Run, recipe: Recipe, changes: dict[str, Any]) -> str:
     folder = next(name for name in names if not name.exists())
     command = [
         *("alignment", recipe.stage, f"--recipe={run.recipe_file}", f"model.path={run.folder}", f"output_dir={folder}"),
-        *(f"{name}={_typed(value)}" for name, value in (changes | {key: round(more, 6)}).items()),
+        *(f"{name}={overrides.spelt(value)}" for name, value in (changes | {key: round(more, 6)}).items()),
     ]
     reference = ", with that model as the reference" if recipe.stage_spec.reference or recipe.is_online else ""
     return (
@@ -143,15 +143,6 @@ def _continuation(run: Run, recipe: Recipe, changes: dict[str, Any]) -> str:
 
 def _changes(stored: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:
     return {key: asked.get(key) for key in {**stored, **asked} if stored.get(key) != asked.get(key)}
-
-
-def _typed(value: Any) -> str:
-    """In the grammar of overrides, where only a quote is escaped."""
-    if isinstance(value, str):
-        return "'{}'".format(value.replace("'", "\\'"))
-    if isinstance(value, list):
-        return f"[{','.join(map(_typed, value))}]"
-    return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _shown(value: Any) -> str:

@@ -185,6 +185,7 @@ class OnlineTrainer(StepTrainer):
         return samples
 
     def reward(self, rows: list[Row], samples: list[Sample], step: int | None = None) -> None:
+        self.rewards.follow(self.state, self.rows)
         with strategy.loading_whole():
             self.rewards.give(rows, samples, step)
 
