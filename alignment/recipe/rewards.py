@@ -88,7 +88,7 @@ def check_rewards(recipe: Recipe) -> None:
         if not math.isfinite(reward.weight):
             raise UserError(f"The weight of {reward.spec} in online.reward is {reward.weight}. Set a finite one.")
         place = reward.spec.rpartition(":")[0] if names_function(reward.spec) else reward.spec
-        if not reward.spec or (re.search(r"[,*]", place) and not Path(place).expanduser().exists()):
+        if not reward.spec or (re.search(r"[,*{]", place) and not Path(place).expanduser().exists()):
             raise UserError(f"Cannot read '{reward.spec}' in online.reward. {_FORMS}")
     if rewards and not any(reward.weight for reward in rewards):
         raise UserError("Every weight in online.reward is 0, so nothing would be learned. Give one another weight.")

@@ -5,10 +5,11 @@ import shutil
 
 import pytest
 
-from alignment.data import held_prompts
+from alignment.data import gold, held_prompts
 from alignment.data.prepare import open_prepared
 from alignment.data.report import dump, summary_text
 from alignment.errors import UserError
+from alignment.recipe.data_schema import Columns
 
 
 def user(text):
@@ -54,6 +55,34 @@ HH = "\n\nHuman: Hi\n\nAssistant: Yes\n\nHuman: Why\n\nAssistant:"
 )
 def test_any_shape_gives_its_prompt(texts, row, expected):
     assert texts([row], "rloo") == [tuple(expected)]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"messages": [*TALK, bot("So")]}, "So"),
+        ({"conversations": [{"from": "human", "value": "Why"}, {"from": "gpt", "value": "So"}]}, "So"),
+        ({"prompt": [*TALK, bot("So")]}, "So"),
+        ({"messages": [*TALK, bot("So")], "prompt": "Why"}, "So"),
+        ({"chosen": f"{HH} So", "rejected": f"{HH} No"}, "So"),
+        ({"messages": [*TALK, bot("So")], "Ground Truth": 4}, "4"),
+        ({"problem": "Why", "solution": "2 + 2", "answer": 0}, "0"),
+        ({"prompt": "Why", "completion": [bot("So")]}, "So"),
+        ({"prompt": "Why", "answer": ["4"]}, "4"),
+        ({"prompt": "Why", "answer": "No", "reward_model": {"ground_truth": "4"}}, "4"),
+        ({"messages": TALK}, None),
+        ({"messages": TALK[:2], "prompt": "Why"}, None),
+        ({"messages": [*TALK, bot("No") | {"weight": 0}]}, None),
+        ({"messages": [*TALK, bot("No")], "label": False}, None),
+        ({"prompt": "Why", "completion": "No", "thumbs_down": 1}, None),
+        ({"prompt": "Why", "answer": {"tests": [1]}}, None),
+        ({"prompt": "Why", "answer": " "}, None),
+    ],
+)
+def test_the_gold_answer_of_a_row(prepared, row, expected):
+    named = Columns(completion="reward_model.ground_truth" if "reward_model" in row else None)
+    turn = gold.of_columns(json.loads(prepared([row], "grpo", columns=named)[0].train[0]["columns"]))
+    assert (turn and turn["content"].strip()) == expected
 
 
 def test_a_table_without_a_prompt_names_the_cure(texts):
@@ -122,7 +151,10 @@ def test_every_stage_keeps_its_held_out_prompts(prepared, stage, train):
     ]
     data, chat = prepared(rows, stage, train=train)
     turns = [[user(f"Q{n}"), *([] if stage == "sft" else TALK[1:])] for n in (0, 2)]
-    assert data.held_prompts() == [
+    held = data.held_prompts()
+    golds = [prompt["columns"].pop(gold.STORED)["content"] for prompt in held]
+    assert golds == (["Yes", "Yes"] if stage == "sft" else ["A0", "A4"])
+    assert held == [
         {"prompt_ids": served(chat, own), "turns": own, "columns": {"chosen": f"A{n}", "rejected": "No", "n": n}}
         for own, n in zip(turns, (0, 4), strict=True)
     ]

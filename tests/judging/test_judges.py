@@ -90,10 +90,13 @@ def test_one_output_reads_prompt_and_reply_and_unnamed_labels_are_not_guessed(tm
     ("source", "outcome"),
     [
         ("lambda completions, answer: [c == a for c, a in zip(completions, answer)]", [1.0, 0.0]),
-        ("lambda prompts, messages, **rest: [len(prompts[0]) + len(messages[0]), len(rest)]", [4.0, 2.0]),
-        ("lambda completions, solution: []", "takes 'solution', which the data does not have"),
+        (
+            "lambda prompts, messages, **rest: [len(prompts[0]) + len(messages[0]), rest['Answer '][0] == '4']",
+            [4.0, 1.0],
+        ),
+        ("lambda completions, tests: []", "takes 'tests', which the data does not have"),
         ("lambda: [1.0]", "each of its 2 completions"),
-        ("lambda: [1.0, None]", "finite number"),
+        ("lambda: [1.0, float('nan')]", "finite number"),
         ("lambda: ['1', '2']", "finite number"),
         ("lambda: 3", "finite number"),
         ("lambda: {}['x']", "raised KeyError"),
