@@ -108,7 +108,7 @@ def test_a_sample_without_a_reward_is_as_if_it_had_not_been_drawn():
     "case",
     [
         "grpo loss.type=grpo loss.beta=0",
-        "rloo loss.beta=0.5",
+        pytest.param("rloo loss.beta=0.5", marks=slow),
         pytest.param("grpo loss.type=dr_grpo loss.beta=0 trl.scale_rewards=batch", marks=slow),
         pytest.param("rloo loss.beta=0.5 trl.normalize_advantages=true", marks=slow),
     ],
