@@ -15,7 +15,7 @@ def value_origin(recipe: Recipe, chat: Chat) -> Origin:
     spec = value_source(recipe)
     reward = next(each for each in rewards_of(recipe) if each.spec == spec)
     network, start = (
-        find_network(reward.spec, reward.label, "online.reward"),
+        find_network(reward.spec, reward.label, "online.reward", dict(recipe.commits)),
         f"ppo.value=reward cannot start from {spec}",
     )
     if network.output is not None:

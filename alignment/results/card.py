@@ -12,6 +12,7 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from alignment.data.template import Template
 from alignment.recipe.identity import experiment
+from alignment.recipe.rewards import respecified, rewards_of
 from alignment.results.display import counted, number, span, visible
 from alignment.results.findings import Figure, Findings, measured_benchmarks, read_findings
 from alignment.results.summaries import benchmark_scope, validation_text
@@ -35,7 +36,10 @@ def model_card(
     if not Path(origin.base).is_absolute():
         header["base_model"] = origin.base
     settings = experiment(recipe)
-    paths = list(_paths([settings, recipe.eval.judge, found.evaluation.get("judge"), str(run.folder)]))
+    specs = [each.spec for each in rewards_of(recipe)]
+    if specs:  # A weight may stand in front of a path.
+        settings["online.reward"] = respecified(recipe.online.reward, _public(specs))
+    paths = list(_paths([settings, specs, recipe.eval.judge, found.evaluation.get("judge"), str(run.folder)]))
     data = {key: record["data"].get(key) for key in ("shape", "read", "kept", "dropped", "train_rows", "digest")}
     selected = found.validation.get("selected_step")
     chosen = bool(found.validation.get("chose")) and record["chain"][-1].get("step", selected) == selected

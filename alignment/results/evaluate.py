@@ -4,41 +4,30 @@ It runs in one process, with one model loaded at a time and in batches of its ow
 the run was spread over devices.
 """
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from alignment.data import gold
-from alignment.data.prepare import open_prepared
-from alignment.errors import RunFailed, UserError
+from alignment.errors import RunFailed
 from alignment.inputs import stored_chat, stored_inputs
-from alignment.judging.functions import finished_state
-from alignment.judging.judge import Judge, score_groups
 from alignment.judging.replies import ReplyReader
-from alignment.judging.rewarding import pinned_rewards
 from alignment.judging.specs import is_reward_model
-from alignment.judging.weighted import WeightedRewards
-from alignment.models.loading import release_memory
 from alignment.models.scoring import Answer
 from alignment.paths import cache_dir
 from alignment.planning.plan import Plan
-from alignment.recipe.commits import commit_key
-from alignment.recipe.eval_schema import Eval
 from alignment.recipe.origin import resolve_origin
 from alignment.recipe.quantization import base_quantization
-from alignment.recipe.rewards import Reward
 from alignment.recipe.schema import Recipe
 from alignment.results import behaviour, bootstrap, label_metrics, verdict
 from alignment.results.benchmarks import add_benchmarks
-from alignment.results.bootstrap import Bootstrap, Figure, share_positive
+from alignment.results.bootstrap import Figure
 from alignment.results.evaluation_text import evaluation_text
 from alignment.results.generation import Generation
-from alignment.results.held_out import HeldOut, hold_out_own, prompt_hash
+from alignment.results.held_out import HeldOut, hold_out_own
+from alignment.results.judged import Judged
 from alignment.results.policy import BATCH_TOKENS, Policy, in_batches
 from alignment.results.replies import Drawn, Replies
 from alignment.results.sampling import Reply
@@ -238,7 +227,7 @@ class _Evaluation:
     def _judge_replies(
         self, before: list[Reply], after: list[Reply], generation: Generation, reader: ReplyReader
     ) -> None:
-        recipe, settings = self.recipe, self.recipe.eval
+        recipe = self.recipe
         self.more |= {
             "max_new_tokens": self.limit,
             "temperature": generation.temperature,
@@ -254,91 +243,10 @@ class _Evaluation:
             [reader.read(prompt, reply.ids) for reply in both]
             for prompt, *both in zip(self.held.prompts, before, after, strict=True)
         ]
-        if recipe.is_online and (rewards := pinned_rewards(self.run, recipe)):
-            with self._judging("online.reward"):
-                self._reward(rewards, groups)
-        if settings.judge:
-            with self._judging("eval.judge"):
-                self._judge(settings, groups)
-
-    @contextlib.contextmanager
-    def _judging(self, key: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # A judge is someone else's model, and nothing that it does may cost the rest.
-            said = str(error).strip().partition("\n")[0].rstrip(".")
-            fault = (
-                f"{said}." if isinstance(error, UserError | RunFailed) else f"It raised {type(error).__name__}: {said}."
-            )
-            self.more["judge_error"] = fault
-            self.notes.append(f"{key} is left out. {fault} `alignment eval` tries again.")
-        release_memory()
-
-    def _commits(self) -> dict[str, str]:
-        return self.recipe.commits | self.run.record().get("commits", {})
-
-    def _for_functions(self) -> tuple[Any, list[str]]:
-        """The trainer's last state, and the columns that a function was given in training."""
-        trained_on = open_prepared(self.run.data).train["columns"] if self.run.record().get("reward") else []
-        return finished_state(self.run.record().get("steps") or 1), gold.column_names(trained_on)
-
-    def _reward(self, rewards: list[Reward], groups: list[list[str]]) -> None:
-        weighted = WeightedRewards(rewards, self.plan.device, self.plan.precision, self._commits())
-        weighted.tell(*self._for_functions())
-        scores = {
-            name: np.array(score_groups(each, self.held.prompts, groups)) for name, each in weighted.scorers.items()
-        }
-        total = weighted.total(scores)
-        self._keep_scores(total)
-        if count := self._add_scores("reward", "Training reward", total):
-            self.evidence.append(verdict.Evidence("the reward on held-out prompts", self.figures["reward"], count))
-        if count < len(total):
-            self.notes.append(f"No reward applies to {len(total) - count} of the {len(total)} prompts.")
-        if len(rewards) > 1 or rewards[0].weight != 1:
-            for each in rewards:
-                label = f"Reward: {each.name}, weight {each.weight:g}"
-                self._add_scores(f"rewards/{each.name}", label, scores[each.name])
-
-    def _judge(self, settings: Eval, groups: list[list[str]]) -> None:
-        judge = Judge(settings, self.plan.device, self.plan.precision, commits=(commits := self._commits()))
-        judge.tell(*self._for_functions())
-        scores = np.array(judge.rank(self.held.prompts, groups))
-        if not (judged := ~np.isnan(scores).any(axis=1)).any():
-            why = "No prompt was judged in both orders." if judge.endpoint else "It applies to no held-out prompt."
-            raise RunFailed(" ".join([why, *judge.notes()]))
-        if missing := (~judged).sum():
-            self.notes.append(f"{missing} of {len(judged)} prompts were not judged, and are left out of the win rate.")
-        self.notes += judge.notes()
-        if not judge.endpoint:
-            self._keep_scores(scores)
-            self._add_scores("judge_score", "Judge's score", scores)
-        elif judge.endpoint.rubric:
-            self.more["judge_rubric"] = judge.endpoint.rubric
-        label, margins = "Win rate over the start", (scores[:, 1] - scores[:, 0])[judged]
-        self.figures["win_rate"] = Bootstrap(range(len(margins))).figure(label, share_positive(margins), 0.5)
-        self._observe("win_rate", "share", bootstrap.wins(margins), judged)
-        self.evidence.append(verdict.Evidence("the judge's win rate", self.figures["win_rate"], len(margins)))
-        self.more["judge"] = judge.name
-        if commit := commits.get(commit_key(str(settings.judge), None)):
-            self.more["judge_commit"] = commit
-
-    def _keep_scores(self, scores: np.ndarray) -> None:
-        for reply, (old, new) in zip(self.replies, scores.tolist(), strict=True):
-            if not np.isnan([old, new]).any():
-                reply |= {"score_before": old, "score_after": new}
-
-    def _add_scores(self, name: str, label: str, scores: np.ndarray) -> int:
-        """`scores` are [prompt, before and after]. Returns the number of prompts that have both, and so count."""
-        before, after = scores[kept := ~np.isnan(scores).any(axis=1)].T
-        if kept.any():
-            kind = bootstrap.kind_of_scores(after, before)
-            self.figures[name] = Bootstrap(range(len(after))).figure(
-                label, *map(bootstrap.STATISTICS[kind], (after, before))
-            )
-            self._observe(name, kind, after, kept)
-        return len(after)
-
-    def _observe(self, name: str, kind: str, values: np.ndarray, kept: np.ndarray | None = None) -> None:
-        """`values` has one for each reply, or for each that `kept` marks."""
-        prompts = [prompt_hash(each.turns) for row, each in enumerate(self.held.prompts) if kept is None or kept[row]]
-        self.observations[name] = bootstrap.observations(self.figures[name].label, kind, prompts, values)
+        judged = Judged(self.run, recipe, self.plan, self.held.prompts, self.replies)
+        judged.score(groups)
+        self.figures |= judged.figures
+        self.observations |= judged.observations
+        self.evidence += judged.evidence
+        self.notes += judged.notes
+        self.more |= judged.more

@@ -45,8 +45,8 @@ class Stage:
     stand_ins: dict[str, Path]  # For those runs, while planning.
     fixed: list[str]  # What makes it compose before that run exists, and keeps a rehearsal's real plan real.
     has_own_folder: bool
-    rewards: Any = None  # online.reward as it was typed, if it calls an earlier stage's run by that stage's name.
     recipe: Recipe = field(default_factory=Recipe)
+    rewards: Any = None  # online.reward as it was typed. It may call an earlier stage's run by that stage's name.
 
     def reading(self, folders: dict[str, Path]) -> Request:
         return self.request.adding(*(f"{key}={self._value(key, folders[stage])}" for key, stage in self.fed.items()))
@@ -140,7 +140,7 @@ def lay_out(request: Request) -> dict[str, Stage]:
         each = dataclasses.replace(request, stage=name, overrides=texts + own)
         stand_ins = {earlier: _stand_in(stages[earlier].recipe) for earlier in fed.values()}
         stages[name] = stage = Stage(
-            each, fed, stand_ins, _shape_of(start) if start else [], "output_dir" in _keys(own), rewards
+            each, fed, stand_ins, _shape_of(start) if start else [], "output_dir" in _keys(own), rewards=rewards
         )
         with _at(name):
             stage.recipe = stage.ahead().compose()

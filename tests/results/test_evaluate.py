@@ -165,7 +165,7 @@ def test_a_judge_out_of_memory_costs_only_its_own_figures(lab, held, monkeypatch
     def fail(*args):
         raise torch.OutOfMemoryError("no room")
 
-    monkeypatch.setattr("alignment.results.evaluate.Judge", fail)
+    monkeypatch.setattr("alignment.results.judged.Judge", fail)
     result = result_of(lab.train("dpo", f"data.eval_path={held}", "eval.judge=math:sin", "eval.max_new_tokens=2"))
     assert result["verdict"] == "better" and "OutOfMemoryError: no room" in result["judge_error"]
 

@@ -11,6 +11,8 @@ import os
 def size(prompts, completions):
     assert os.environ.get("FAIL_AT") not in prompts
     return [len(text) for text in completions]
+def golden(completions, solution, completion_ids):
+    return [len(turns[0]["content"]) + int(gold) if gold else None for turns, gold in zip(completions, solution)]
 def flat(completions):
     return [0] * len(completions)
 """
@@ -72,3 +74,10 @@ def test_no_pair_is_a_message_with_its_cause(lab, make):
     assert "tied" in make("out.jsonl", "--keep-unfinished", judge="flat")
     assert "--samples of 2" in make("out.jsonl", "--samples", "1")
     assert "out.jsonl" in make("out.csv") and not list(lab.folder.glob("out.*"))
+
+
+def test_a_judge_for_trl_gets_the_gold_answer_and_may_pass_over_a_row(lab, make):
+    (lab.folder / "prompts.csv").write_text("prompt,answer\nthe water,100\nthe light,\n")
+    assert make("out.jsonl", "--keep-unfinished", judge="golden")["skipped"] == {"not judged": 1}
+    row = json.loads((lab.folder / "out.jsonl").read_text())
+    assert row["score_chosen"] == len(row["chosen"]) + 100

@@ -74,7 +74,8 @@ def test_the_downloaded_command_trains_and_is_judged_without_a_network(hub, lab,
         "owner/model@main": hub.publish("owner/model", sharded),
         "datasets/owner/pairs@main": hub.publish("owner/pairs", data_set(tmp_path / "pairs")),
     }
-    hub.publish("owner/judge", pickled(classifier(tmp_path / "classifier"), tmp_path / "judge"))
+    judge = pickled(classifier(tmp_path / "classifier"), tmp_path / "judge")
+    commits["owner/judge@main"] = hub.publish("owner/judge", judge)
     keys = ["model.path=owner/model", "data.path=owner/pairs", "data.eval_first_rows=3", "eval.judge=owner/judge"]
     keys += ["eval.samples=2", "eval.max_new_tokens=4"]
     assert cli.main(["download", "dpo", *lab.overrides(*keys, name="run")]) == 0

@@ -13,6 +13,7 @@ from alignment.recipe.compose import Request
 from alignment.recipe.identity import experiment_id
 from alignment.recipe.rewards import STAND_IN, Reward, rewards_of, with_rehearsed_reward
 from alignment.recipe.typed import from_yaml, to_yaml
+from alignment.results.card import model_card
 from alignment.results.reevaluation import evaluate_again
 from alignment.running import pipeline
 from alignment.running.download import download
@@ -162,6 +163,8 @@ def test_each_reward_has_its_own_curve_and_figure(online, file):
     assert result["reward"] == pytest.approx(result["rewards/length"] / 2 + 2 * result["rewards/tone"])
     assert result["judge_score"] == result["rewards/length"] >= 100 and "rewards/answer" in result["figures"]
     assert (run.folder / "report.html").read_text().count("Reward: tone") >= 3
+    card = model_card(run, {})
+    assert "2*tone" in card and str(online.folder) not in card
 
 
 def test_data_without_a_gold_answer_is_refused_before_training(online, file):
