@@ -76,6 +76,10 @@ def reward(completions: list[str]) -> list[float]:
     return [sum(math.sin(WORDS.index(word)) for word in text.split()) for text in completions]
 
 
+def scores(step: int) -> list[float]:
+    return reward([" ".join(WORDS[id] for id in reply if id != STOP) for _, reply in rollout(step)])
+
+
 def record(name: str, shared: bool = False, **settings: Any) -> tuple[dict[str, torch.Tensor], list[dict[str, float]]]:
     from datasets import Dataset
 
@@ -84,8 +88,10 @@ def record(name: str, shared: bool = False, **settings: Any) -> tuple[dict[str, 
     policy, value, judge = model(scorer=False), model(scorer=True), model(scorer=True)
     if shared:
         value.model, value.score = policy.model, torch.nn.Linear(policy.config.hidden_size, 1)
-        for parameter in value.score.parameters():
-            torch.nn.init.zeros_(parameter)
+        # Ours starts at the mean reward of the first rollout's states.
+        states = [min(len(reply) + 1, LIMIT) for _, reply in rollout(0)]
+        torch.nn.init.zeros_(value.score.weight)
+        torch.nn.init.constant_(value.score.bias, float(np.average(scores(0), weights=states)))
     config = ppo.PPOConfig(
         output_dir=tempfile.mkdtemp(), per_device_train_batch_size=PROMPTS, total_episodes=STEPS * PROMPTS,
         response_length=LIMIT, stop_token="eos", lr_scheduler_type="linear", adam_epsilon=ADAM_EPSILON, bf16=False,
@@ -105,8 +111,7 @@ def record(name: str, shared: bool = False, **settings: Any) -> tuple[dict[str, 
     def score(network: Any, ids: torch.Tensor, *rest: Any) -> Any:
         if network is not judge:
             return get_reward(network, ids, *rest)
-        texts = [" ".join(WORDS[id] for id in reply if id != STOP) for _, reply in rollout(trainer.state.global_step)]
-        return None, torch.tensor(reward(texts)), None
+        return None, torch.tensor(scores(trainer.state.global_step)), None
 
     def whiten(values: torch.Tensor, mask: torch.Tensor, shift_mean: bool = True) -> torch.Tensor:
         whitened = masked_whiten(values, mask, shift_mean)

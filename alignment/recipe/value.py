@@ -10,6 +10,11 @@ def is_separate(recipe: Recipe) -> bool:
     return recipe.stage_spec.learns_values and recipe.ppo.value != "head" and not recipe.smoke
 
 
+def starts_as_the_reward(recipe: Recipe) -> bool:
+    """Whether the value model's first scores are those of the whole reward, and not only of one of its parts."""
+    return is_separate(recipe) and [each.weight for each in rewards_of(recipe) if each.weight] == [1]
+
+
 def value_source(recipe: Recipe) -> str | None:
     """The first model among the rewards. None while no reward is named, as a plan allows."""
     specs = [reward.spec for reward in rewards_of(recipe)]

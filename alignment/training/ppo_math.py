@@ -5,7 +5,7 @@ from there on. As in TRL, a sample that is shorter than the step's longest has o
 gets its score there. The longest get it on their last token.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -47,6 +47,16 @@ def targets(scores: np.ndarray, penalties: np.ndarray, values: np.ndarray, lengt
     spread = returns[is_state].var()
     explained = 1 - advantages[is_state].var() / spread if spread else 0.0
     return Targets(whitened(advantages, is_token), returns, states, float(explained))
+
+
+def shortfall(scores: np.ndarray, penalties: np.ndarray, values: np.ndarray, lengths: np.ndarray, ppo: Ppo) -> float:
+    """The constant that these values lack, on average, of the rewards that really followed.
+
+    GAE credits a token with a reply's unexpected reward, times lambda for each token in between. So values that are all
+    too low favour short replies, and a reward model's scores have an arbitrary offset.
+    """
+    found = targets(scores, penalties, values, lengths, replace(ppo, lam=1.0))
+    return float((found.returns - values)[np.arange(values.shape[1]) < found.states[:, None]].mean())
 
 
 def whitened(values: np.ndarray, counted: np.ndarray) -> np.ndarray:

@@ -14,7 +14,8 @@ ours: [train.schedule, train.warmup_ratio, train.epochs, train.max_length, train
 deviations:
   advantages: whitened over the step, where the original whitened each reply alone. A reply's score comes after its
     last token, as in TRL's last PPO trainer, and not on it
-  value head: it starts at 0 and has no dropout, where the original's started random and had a dropout of 0.1
+  value head: it starts at the first step's mean reward and has no dropout, where the original's started random and
+    had a dropout of 0.1
   online.stop_kl: held against half the squared log-ratio, where the original took the log-ratio itself
   online.max_new_tokens: a sample ends by itself or at 128 tokens, where the original drew each length from 32 to 128
   reward: the original loaded its reward model in 8 bits

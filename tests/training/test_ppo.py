@@ -54,7 +54,9 @@ def test_a_toy_reward_rises_from_one_sample_a_prompt_and_the_values_follow_it(on
     lines = online.train("ppo", reward, *settings).metrics()
     rewards = [line["reward"] for line in lines]
     assert sum(rewards[-3:]) > 2 * sum(rewards[:3]) > 0
-    assert lines[0]["val/explained_variance"] == 0 and max(line["val/explained_variance"] for line in lines) > 0.3
+    assert (
+        abs(lines[0]["val/explained_variance"]) < 1e-6 and max(line["val/explained_variance"] for line in lines) > 0.3
+    )
     assert {"kl", "entropy", "policy/clipfrac_avg", "policy/approxkl_avg", "loss/value_avg"} <= lines[-1].keys()
 
 
@@ -117,6 +119,16 @@ def test_a_stopped_run_resumes_to_the_same_bits_with_its_adapted_kl_coefficient(
     for before, after, samples in zip(lines, lines[1:], (12, 12, 9), strict=False):
         error = min(0.2, max(-0.2, before["objective/kl"] / 1e-3 - 1))
         assert after["objective/kl_coef"] == pytest.approx(before["objective/kl_coef"] * (1 + error * samples / 24))
+
+
+def test_a_constant_added_to_the_reward_changes_nothing(online):
+    runs = []
+    for offset in (0, 50):
+        file = online.folder / f"plus{offset}.py"
+        file.write_text(f"def score(completions):\n    return [{offset} + len(text) / 9 for text in completions]\n")
+        runs.append(online.train("ppo", *BRIEF, f"online.reward={file}:score", "train.adam_epsilon=1e-4"))
+    assert runs[1].metrics()[0]["reward"] == pytest.approx(runs[0].metrics()[0]["reward"] + 50)
+    assert distance(*map(weights_of, runs)) < 1e-5
 
 
 def test_the_value_model_has_its_own_learning_rate(online):

@@ -24,7 +24,7 @@ from alignment.models.value import ValueModel, install_values, without_values
 from alignment.models.value_start import load_value_model, share_frozen
 from alignment.planning.plan import Plan
 from alignment.recipe.schema import Recipe
-from alignment.recipe.value import is_separate, may_share_base
+from alignment.recipe.value import is_separate, may_share_base, starts_as_the_reward
 from alignment.training import ppo_math, rollouts, trl_private
 from alignment.training.online_trainer import OnlineTrainer
 from alignment.training.rollouts import Sample
@@ -102,10 +102,15 @@ class Ppo(OnlineTrainer, trl_private.GivenSamples, RLOOTrainer):
 
         old = table([each.old for each in samples])
         kl = ppo_math.token_kl(old, table([each.reference or each.old for each in samples]), ppo.kl_estimator)
-        targets = ppo_math.targets(scores, coefficient * kl, table([each.values for each in samples]), lengths, ppo)
+        values = table([each.values for each in samples])
+        if "value_offset" not in self.carried:
+            offset = ppo_math.shortfall(scores, coefficient * kl, values, lengths, ppo)
+            self.carried["value_offset"] = 0.0 if starts_as_the_reward(self.recipe) else offset
+        offset = self.carried["value_offset"]
+        targets = ppo_math.targets(scores, coefficient * kl, values + offset, lengths, ppo)
         for row, sample in enumerate(samples):
             sample.token_advantages = targets.advantages[row, : len(sample.ids)].tolist()
-            sample.returns = targets.returns[row, : targets.states[row]].tolist()
+            sample.returns = (targets.returns[row, : targets.states[row]] - offset).tolist()
         mean_kl = float(kl.sum(1).mean())
         self.carried["kl_coefficient"] = ppo_math.adapted(coefficient, mean_kl, len(samples), ppo)
         of_kl = {
