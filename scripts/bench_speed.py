@@ -56,8 +56,10 @@ def open_sample(args: argparse.Namespace, folder: Path, model: list[str]) -> Run
         return run
 
 
-def measure(run: Run, column: str, micro_batch: int, experts: str | None = None) -> dict[str, Any] | None:
-    """None when it would not fit in memory."""
+def measure(
+    run: Run, column: str, micro_batch: int, experts: str | None = None, module: str = "measure"
+) -> dict[str, Any] | None:
+    """By that module of scripts/speed_bench. None when it would not fit in memory."""
     with tempfile.TemporaryDirectory() as scratch:
         copy = Run(shutil.copytree(run.folder, Path(scratch, "run")))
         hub = os.environ.get("HF_HOME") or Path(
@@ -65,9 +67,9 @@ def measure(run: Run, column: str, micro_batch: int, experts: str | None = None)
         )
         variables = {**os.environ, "XDG_CACHE_HOME": scratch, "HF_HOME": str(hub), "HF_DATASETS_CACHE": scratch}
         # torch reads this when it loads. Stock TRL runs with OpenMP's own value.
-        if column in ("tuned", "defaults"):
+        if column not in ("ours", "level"):
             variables["GOMP_SPINCOUNT"] = "300000"
-        command = [sys.executable, "-m", "scripts.speed_bench.measure", str(copy.folder), column, str(micro_batch)]
+        command = [sys.executable, "-m", f"scripts.speed_bench.{module}", str(copy.folder), column, str(micro_batch)]
         command += [experts] if experts else []
         log = Path(scratch, "log")
         with (

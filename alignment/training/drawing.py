@@ -19,7 +19,7 @@ def sample_here(
     """`fast`: whether the model may be spared `generate`, if it can be."""
     online, room = recipe.online, cache_room(plan.device, plan.capacity_gib)
     sampling = Sampling(stop_ids, online.temperature, online.top_p, online.top_k)
-    with weights_held(model, online.max_new_tokens, split=plan.sharding in ("zero3", "fsdp")):
+    with weights_held(model, online.max_new_tokens, split=plan.splits_weights):
         drawn = (sample_sharing if fast else sample_in_batches)(model, wishes, sampling, None, room)
     return [Sample(wish.prompt, ids, stopped=ids[-1] in stop_ids) for wish, ids in zip(wishes, drawn, strict=True)]
 
