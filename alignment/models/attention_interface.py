@@ -19,7 +19,9 @@ from alignment.models.attention_kernels import Options
 from alignment.models.kept_keys import Pass
 
 # These reach an attention function without changing its result. The window counts as the mask has it.
-_WITHOUT_EFFECT = {"sliding_window", "position_ids", "use_cache", "return_dict", "output_router_logits"}
+_WITHOUT_EFFECT = {
+    "sliding_window", "position_ids", "use_cache", "return_dict", "output_router_logits", "logits_to_keep",
+}  # fmt: skip
 # By whether the model's own is eager. transformers would take a name containing "sdpa" or "flash" for one of its own.
 _NAMES = {True: "segments_or_eager", False: "segments_or_fused"}
 
@@ -28,7 +30,7 @@ class Unserved(Exception):
     """The model asks for something that our forward pass does not do."""
 
 
-class _ByToken(Unserved):
+class ByToken(Unserved):
     """A mask that reads a value of each token, and so cannot be examined beyond its own batch."""
 
 
@@ -91,7 +93,7 @@ def register(fallback: str) -> str:
             with listener.noting_faults():
                 try:
                     listener.windowed |= bool(window_of(mask_function, listener.longest))
-                except _ByToken:  # It has an overlay for this batch's images. Every later batch is examined too.
+                except ByToken:  # It has an overlay for this batch's images. Every later batch is examined too.
                     window_of(mask_function, kwargs["kv_length"])
                     listener.windowed = True
         return AttentionMaskInterface()[fallback](mask_function=mask_function, **kwargs)
@@ -145,7 +147,7 @@ def window_of(mask_function: Callable[..., Tensor], length: int) -> int | None:
         try:
             return mask_function(places[0], places[0], queries, keys).expand(keys.shape)
         except (RuntimeError, IndexError):
-            raise _ByToken("its attention mask depends on more than the tokens' positions") from None
+            raise ByToken("its attention mask depends on more than the tokens' positions") from None
 
     window = int(sees(places[-1], places).sum())
     if not window:  # A query would not even see itself. A model makes this for a kind of layer that it has none of.

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from alignment.models.dora import norms_held
 from alignment.models.fused import compute_dtype, is_linear_lora
@@ -51,7 +52,7 @@ class _Copies:
         self.stack, self.room = stack, CPU_COPY_BYTES
 
     def offer(self, layer: Any, base: Any) -> None:
-        if type(base) is not nn.Linear or not base.weight.is_cpu or min(base.weight.shape) < SMALLEST_SIDE:
+        if type(base) not in (nn.Linear, Conv1D) or not base.weight.is_cpu or min(base.weight.shape) < SMALLEST_SIDE:
             return
         if not base.weight.dtype == compute_dtype(base.weight) == torch.float32:
             return
@@ -63,6 +64,7 @@ class _Copies:
                 if base.weight.nbytes > self.room:
                     return own(inputs)
                 weight, self.room = base.weight.detach(), self.room - base.weight.nbytes
+                weight = weight.T.contiguous() if type(base) is Conv1D else weight
                 if layer is not base:
                     down, up = (each.float() for each in layer.held)
                     weight = torch.addmm(weight, up, down, alpha=layer.scaling["default"])

@@ -19,6 +19,7 @@ from alignment.models.attention_kernels import Options
 from alignment.models.fused import compute_dtype
 
 _ALIGNMENT = 16  # Columns. With fewer, a GPU's attention would pad the mask in every layer.
+_KEYS_IN_A_CALL = 256  # On a CPU, about what one more call of the attention kernel costs.
 _SCORE_BYTES = 12  # For each key and query head, while a layer attends.
 
 
@@ -169,6 +170,17 @@ class Step(Pass):
         hidden = torch.cat([own[-1], mask(self.prefix_lengths[self.prefix_of].clip(max=reach - self.lengths - 1))], -1)
         return [*own, hidden, *(sent(each, device) for each in self._seating(like.shape[1]))]
 
+    @functools.cached_property
+    def _runs(self) -> list[tuple[slice, int]]:
+        """Neighbouring rows of like length, with the longest's. A CPU's kernel would compute what the mask hides."""
+        runs, start, most, total = [], 0, 0, 0
+        for row, length in enumerate((self.lengths + 1).tolist()):
+            if max(most, length) * (row + 1 - start) - total - length > _KEYS_IN_A_CALL:
+                runs.append((slice(start, row), most))
+                start, most, total = row, 0, 0
+            most, total = max(most, length), total + length
+        return [*runs, (slice(start, None), most)]
+
     def _seating(self, heads: int) -> tuple[np.ndarray, np.ndarray]:
         """The rows of a prefix take seats beside each other, so that one product reads its keys for them all.
 
@@ -192,7 +204,11 @@ class Step(Pass):
         keys, values = (part[:count, :, :width] for part in layer.own)
         q = q.unflatten(1, (heads, -1))  # The query heads of a key head stand in for tokens, so no key is repeated.
         if not seating and not options.softcap and sinks is None:
-            return F.scaled_dot_product_attention(q, keys, values, mask, scale=options.scale).flatten(1, 2)
+            attend = functools.partial(F.scaled_dot_product_attention, scale=options.scale)
+            if not q.is_cpu:
+                return attend(q, keys, values, mask).flatten(1, 2)
+            parts = ((q[run], keys[run, :, :n], values[run, :, :n], mask[run, ..., :n]) for run, n in self._runs)
+            return torch.cat([attend(*each) for each in parts]).flatten(1, 2)
         q, groups = q.flatten(0, 1) * options.scale, q.shape[2]
         scores = _scores(q, keys.flatten(0, 1))
         if seating:

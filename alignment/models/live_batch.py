@@ -17,14 +17,13 @@ from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from alignment.models import attention_kernels, recurrent
 from alignment.models.attention import SegmentAttention
-from alignment.models.attention_interface import Unserved, answered_by
+from alignment.models.attention_interface import ByToken, Unserved, answered_by
 from alignment.models.kept_keys import KeptKeys, Pass, Prefill, Shelf, Step, sent
 from alignment.models.layout import Layout, build_layout
 from alignment.models.route import route_of
-from alignment.planning.online import LOGIT_BYTES
+from alignment.planning.online import LOGIT_BYTES, prefill_tokens
 
-# What one pass over prompts computes, by whether it is on a GPU, and the keys that its attention gathers.
-_PREFILL_TOKENS, _PREFILL_KEYS = {False: 2048, True: 8192}, 2**17
+_PREFILL_KEYS = 2**17  # That the attention of one pass over prompts gathers.
 
 
 @dataclass(frozen=True)
@@ -54,9 +53,13 @@ class LiveBatch:
         self.rows: list[_Row] = []
         self.prefixes: list[tuple[Any, ...]] = []
         self.states: _States | None = None
-        self._names, self.row_bytes = itertools.count(), 0
-        # One token shows what the model keeps.
-        logits = self.add([Group((0,), 1, 1)])
+        self._names, self._mask_width, self.row_bytes = itertools.count(), 0, 0
+        try:  # One token shows what the model keeps.
+            logits = self.add([Group((0,), 1, 1)])
+        except ByToken:  # Its masks have an overlay for images, which reaches as far as the mask that it is given.
+            self.keep([])
+            self._mask_width = longest
+            logits = self.add([Group((0,), 1, 1)])
         states = self.states.tensors() if self.states else ()
         self.row_bytes = LOGIT_BYTES * logits.shape[-1] + sum(table[name].nbytes for table, name in states)
         self.keep([])
@@ -107,7 +110,7 @@ class LiveBatch:
     def _passes(self, groups: Sequence[Group]) -> Iterator[list[Group]]:
         """Each pass computes the prompts' common opening anew, so it takes enough of them to be worth that."""
         opening = len(os.path.commonprefix([group.prompt for group in groups])) * (not self.is_recurrent)
-        most, own, tokens, keys = max(_PREFILL_TOKENS[self.on_gpu], 5 * opening), list[Group](), opening, 0
+        most, own, tokens, keys = max(prefill_tokens(self.on_gpu), 5 * opening), list[Group](), opening, 0
         for group in groups:
             length = len(group.prompt)
             width = max(length, len(own[0].prompt)) if own and self.is_recurrent else length
@@ -156,7 +159,8 @@ class LiveBatch:
         """`inputs`: ids and positions."""
         ids, positions = sent(inputs, self.device)
         # Given a mask, transformers does not look for packed rows, and its mask functions stay functions of positions.
-        attended = torch.ones_like(ids, dtype=torch.bool) if mask is None else sent(mask.astype(bool), self.device)
+        mask = np.ones((len(ids), max(ids.shape[1], self._mask_width)), bool) if mask is None else mask.astype(bool)
+        attended = sent(mask, self.device)
         cache = {"use_cache": False} if states is None else {"use_cache": True, "cache": states}
         with answered_by(attention):
             output = self.model(

@@ -25,9 +25,9 @@ from alignment.models.kept_keys import sent
 from alignment.models.live_batch import LiveBatch, left_padded
 from alignment.models.route import route_of
 from alignment.models.sampling_check import live_options
-from alignment.models.sampling_queue import MOST_ROWS, Queue
+from alignment.models.sampling_queue import Queue
 from alignment.models.shared_prefix import obstacle
-from alignment.planning.online import LOGIT_BYTES
+from alignment.planning.online import LOGIT_BYTES, MOST_ROWS
 
 # Is given a wish's index, its sample so far and whether that is over, after every token. Returns whether it is over.
 Watch = Callable[[int, list[int], bool], bool]
@@ -74,7 +74,7 @@ def _draw(logits: Tensor, streams: Sequence[np.random.RandomState], sampling: Sa
     if sampling.top_k:
         logits = TopKLogitsWarper(sampling.top_k)(None, logits)
     if sampling.top_p < 1:
-        logits = TopPLogitsWarper(sampling.top_p)(None, logits)
+        logits = _nucleus(logits, sampling.top_p)
     for cut in sampling.filters:
         logits = cut(None, logits)
     rows, words = logits.shape
@@ -86,6 +86,19 @@ def _draw(logits: Tensor, streams: Sequence[np.random.RandomState], sampling: Sa
     block = (masses / first).argmax(-1)
     tokens = block * side + (blocks[torch.arange(rows, device=block.device), block] / second).argmax(-1)
     return tokens.where(masses.isfinite().all(-1), -1)
+
+
+def _nucleus(logits: Tensor, top_p: float) -> Tensor:
+    """On a CPU, torch's sort of a row takes as long as a small model's forward pass. NumPy's leaves the indices out."""
+    if not logits.is_cpu:
+        return TopPLogitsWarper(top_p)(None, logits)
+    rising = torch.from_numpy(np.sort(logits.detach().numpy()))
+    cut = (rising.softmax(-1).cumsum(-1)[:, :-1] <= 1 - top_p).sum(-1, keepdim=True)
+    least = rising.gather(-1, cut)
+    tied = logits == least  # The first of these go too, if the cut falls among them.
+    return logits.masked_fill(
+        (logits < least) | tied & (tied.cumsum(-1) <= cut - torch.searchsorted(rising, least)), -torch.inf
+    )
 
 
 def _checked(tokens: list[int]) -> list[int]:

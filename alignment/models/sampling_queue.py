@@ -8,8 +8,8 @@ import statistics
 from collections.abc import Sequence
 
 from alignment.models.live_batch import Group, LiveBatch
+from alignment.planning.online import MOST_ROWS
 
-MOST_ROWS = {False: 256, True: 4096}  # By whether it is a GPU. More make a token no cheaper.
 _WAVE = 8  # Joining takes a forward pass, so it waits until the batch can grow by one part in this many.
 _WORTH_SHARING = 64  # Tokens of an opening.
 

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from alignment.models import attention_kernels, recurrent
 from alignment.models.fused import fuse_layers
-from alignment.models.route import Route, route_of
+from alignment.models.route import Route
 from alignment.models.shared_prefix import set_attention, share_prefixes
 
 
@@ -24,12 +24,6 @@ def accelerate_model(model: PreTrainedModel | PeftModel, attention: str = "sdpa"
     recurrent.serve_layouts(inner)
     share_prefixes(inner, flash)
     inner.switchboard = Switchboard(inner, flash, fuse, own_attention)
-
-
-def is_attention_only(model: PreTrainedModel) -> bool:
-    """Whether the self-check has shown that its tokens meet in attention and nowhere else."""
-    route = route_of(model)
-    return route is not None and not route.is_plain and not route.recurrent
 
 
 class Switchboard:

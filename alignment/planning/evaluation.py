@@ -72,7 +72,11 @@ def footprint(
             return 0
         reading = activations.layer_passing(dataclasses.replace(step, sequences=-(-tokens // length)))
         logits = online.logit_bytes(shape) * tokens / LEAST_ROW_TOKENS
-        return online.cache_bytes(shape, width, tokens) + max(reading, logits)
+        cache = online.cache_bytes(shape, width, tokens)
+        if device == "cpu":  # A GPU that runs out of memory samples fewer at a time. A CPU gets no such warning.
+            most = online.MOST_ROWS[False] * online.cache_bytes(shape, width, row)
+            cache = max(cache, min(most, online.cache_room(device, 0))) + online.copied_bytes(step)
+        return cache + max(reading, logits)
 
     row = length + (recipe.eval.max_new_tokens or _REPLY_TOKENS)
     sizes = (SAMPLED_TOKENS, SAMPLED_TOKENS // 2, SAMPLED_TOKENS // 4)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from alignment.errors import UserError
-from alignment.planning import earlier_run, gathering, memory
+from alignment.planning import activations, earlier_run, gathering, memory
 from alignment.planning.hardware import Machine
 from alignment.planning.host import GIB
 from alignment.planning.memory import Estimate
@@ -17,6 +17,7 @@ from alignment.recipe.shape import Shape, anatomy_of
 _CARD_SHARE = 0.2
 _CPU_BYTES = 2 * GIB
 CPU_COPY_BYTES = 2 * GIB  # The most that sampling on a CPU takes for copies of the weights.
+MOST_ROWS = {False: 256, True: 4096}  # By whether it is a GPU. More make a token no cheaper.
 LOGIT_BYTES = 16  # Four copies in fp32, while a token is drawn.
 
 
@@ -24,8 +25,25 @@ def cache_room(device: str, capacity_gib: float) -> float:
     return _CPU_BYTES if device == "cpu" else _CARD_SHARE * capacity_gib * GIB
 
 
+def prefill_tokens(on_gpu: bool) -> int:
+    """What one pass over prompts computes, unless a single prompt has more."""
+    return 8192 if on_gpu else 2048
+
+
+def copied_bytes(step: Step) -> float:
+    """The copies that a CPU samples from, of weights that are in fp32 and whole."""
+    copies = step.device == "cpu" and step.compute == 4 and not step.quantization and not step.shards_weights
+    return min(4 * step.shape.parameters, CPU_COPY_BYTES) * copies
+
+
+def _keeps_states(shape: Shape) -> bool:
+    """Whether a layer has no attention, or a convolution."""
+    kinds = anatomy_of(shape).kinds
+    return any(not kind.attention or any(len(w.sizes) == 3 and not w.is_stack for w in kind.weights) for kind in kinds)
+
+
 def sampling_bytes(recipe: Recipe, width: int, length: int) -> float:
-    """One prompt's samples: their keys and values at `width` bytes, one layer's twice as it grows, and their logits."""
+    """The most for one prompt's samples: their keys and values at `width` bytes, one layer's twice, and logits."""
     shape = recipe.model.shape
     assert shape is not None
     return recipe.online.samples_per_prompt * (cache_bytes(shape, width, length) + logit_bytes(shape))
@@ -56,7 +74,7 @@ def estimate(
     """
     moments = [
         while_training(recipe, machine, step, training, shares),
-        _while_sampling(recipe, machine, step, gathered),
+        _while_sampling(recipe, machine, step, gathered, shares),
     ]
     return max(moments, key=lambda each: each.peak)
 
@@ -80,7 +98,7 @@ def _with_residents(recipe: Recipe, machine: Machine, step: Step, moment: Estima
     return Estimate(moment.moment, moment.terms | resident, moment.offloaded + on_host)
 
 
-def _while_sampling(recipe: Recipe, machine: Machine, step: Step, gathered: int) -> Estimate:
+def _while_sampling(recipe: Recipe, machine: Machine, step: Step, gathered: int, shares: bool) -> Estimate:
     idle = next(each for each in memory.moments(dataclasses.replace(step, length=1)) if each.moment != "loading")
     idle = _with_residents(recipe, machine, step, idle)
     terms = idle.terms | ({} if step.uses_deepspeed else {"gradients": 0})
@@ -88,10 +106,16 @@ def _while_sampling(recipe: Recipe, machine: Machine, step: Step, gathered: int)
         whole = gathering.sent_bytes(step) if recipe.online.vllm else gathering.held_bytes(step, gathered)
         terms |= {"buffers": memory.communication(step), "gathered": whole}
     if not recipe.online.vllm:
+        (prompt, new), share = longest(recipe), math.ceil(recipe.train.global_batch / machine.world_size)
         # Under autocast, rotary embeddings leave the keys as wide as the stream between layers.
-        group = sampling_bytes(recipe, step.residual, sum(longest(recipe)))
-        share = math.ceil(recipe.train.global_batch / machine.world_size)
-        terms["cache"] = min(share * group, max(group, cache_room(machine.device, machine.capacity_gib)))
+        group = sampling_bytes(recipe, step.residual, prompt + new)
+        if shares and machine.is_cpu:  # A GPU holds a prompt once only if its copies would not fit in the room.
+            group -= (recipe.online.samples_per_prompt - 1) * cache_bytes(step.shape, step.residual, prompt)
+        room = max(group, cache_room(machine.device, machine.capacity_gib))
+        # Only the sampler sees how large a recurrent state is, and it keeps those within the room too.
+        terms["cache"] = (room if _keeps_states(step.shape) else min(share * group, room)) + copied_bytes(step)
+        read = min(share, max(1, prefill_tokens(not machine.is_cpu) // prompt))
+        terms["activations"] = activations.layer_passing(dataclasses.replace(step, sequences=read, length=prompt))
     return Estimate("sampling", terms, idle.offloaded)
 
 

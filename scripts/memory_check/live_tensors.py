@@ -24,12 +24,14 @@ class LiveTensors(TorchDispatchMode):
         for tensor in tensors:
             if not isinstance(tensor, torch.Tensor):
                 continue
-            storage = (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).untyped_storage()
+            local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+            storage = local if local.is_mkldnn else local.untyped_storage()  # oneDNN shows none.
+            size = local.numel() * local.element_size() if storage is local else storage.nbytes()
             key = id(storage)
             if key not in self._sizes:
                 weakref.finalize(storage, self._forget, key)
-            self.now += storage.nbytes() - self._sizes.get(key, 0)
-            self._sizes[key] = storage.nbytes()
+            self.now += size - self._sizes.get(key, 0)
+            self._sizes[key] = size
         self.peak = max(self.peak, self.now)
 
     def _forget(self, key: int) -> None:

@@ -10,7 +10,7 @@ from alignment.judging.scorers import load_scorer
 from alignment.models import shared_prefix
 from alignment.models.architecture import auto_class, config_from, skeleton
 from alignment.models.reward_head import RewardHead
-from alignment.models.speed import is_attention_only
+from alignment.models.route import route_of
 from alignment.models.tiny_config import tiny_config
 from alignment.results.export import export
 from tests.current_models import CURRENT, PARAMETERS, config_of
@@ -78,7 +78,7 @@ def test_a_judge_takes_the_fast_path_only_where_it_agrees(lab, monkeypatch, caps
     run, asked = lab.train("reward", *TWO_STEPS), [Prompt([], [{"role": "user", "content": "What is water?"}])] * 2
     sound, replies = load_scorer(str(run)), ["Wet.", "It is many of the light."]
     expected = sound.score(asked, replies)
-    assert is_attention_only(sound.model)
+    assert not route_of(sound.model).is_plain
 
     def reversed_positions(*given, build=shared_prefix.build_layout):
         layout = build(*given)
@@ -86,5 +86,5 @@ def test_a_judge_takes_the_fast_path_only_where_it_agrees(lab, monkeypatch, caps
 
     monkeypatch.setattr(shared_prefix, "build_layout", reversed_positions)
     judge = load_scorer(str(run))
-    assert not is_attention_only(judge.model) and "self-check rejected" in capsys.readouterr().err
+    assert route_of(judge.model).is_plain and "self-check rejected" in capsys.readouterr().err
     assert judge.score(asked, replies) == pytest.approx(expected, abs=1e-6)
