@@ -160,7 +160,8 @@ def stop_as_declared(chat: Chat, origin: Origin) -> None:
 
 
 def _eos_ids(config: dict[str, Any]) -> list[int]:
-    return [each for each in listed(config.get("eos_token_id")) if isinstance(each, int) and each >= 0]
+    ids: list[Any] = listed(config.get("eos_token_id"))
+    return [each for each in ids if isinstance(each, int) and each >= 0]
 
 
 def adds_bos(tokenizer: Any) -> bool:

@@ -111,6 +111,11 @@ class FunctionScorer:
         return [math.nan if each is None else float(each) for each in values]
 
     def _arguments(self, prompts: list[Prompt], completions: list[Completion]) -> dict[str, Any]:
+        if "completion_tool_calls" in self._taken and any(each.calls_are_unread for each in completions):
+            raise UserError(
+                f"{self.name} takes completion_tool_calls, and no known response template reads this chat template's "
+                "calls. Parse `completions` in the function, or give the tokenizer a response_template."
+            )
         names = dict.fromkeys([*(name for prompt in prompts for name in prompt.columns), *self.known_columns])
         has_gold = names.pop(gold.STORED, False) is None or any(prompt.gold for prompt in prompts)
         offered = _parts(completions) | self._of_trainer() | (_gold_parts(prompts) if has_gold else {})

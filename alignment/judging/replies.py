@@ -20,6 +20,7 @@ class Completion(str):
     reasoning: str
     answer: str
     tool_calls: Sequence[dict[str, Any]] = ()
+    calls_are_unread: bool = False  # It may make some, in a format that nothing here reads.
 
     @classmethod
     def of(cls, text: str, opened: bool = False) -> "Completion":
@@ -42,6 +43,7 @@ class ReplyReader:
         completion = Completion.of(chat.reply_text(prompt.ids, ids), opened)
         completion.ids, completion.stopped = list(ids), ids[-1] in chat.stop_ids
         may_call = prompt.tools or (prompt.gold or {}).get("tool_calls")
+        completion.calls_are_unread = bool(may_call) and not self._grammar
         if may_call and self._grammar and (turn := self._parsed(self._grammar, prompt.ids, ids, prompt.tools)):
             completion.tool_calls = turn["tool_calls"]
             completion.reasoning, completion.answer = reasoning_and_answer({"content": ""} | turn)

@@ -133,6 +133,12 @@ def test_a_tool_call_ends_the_reply_and_is_parsed(name):
     assert not reader.read(prompt, ids[:3]).tool_calls
 
 
+def test_tool_calls_that_cannot_be_read_are_not_passed_off_as_none(tmp_path):
+    reader, prompt, ids = read_back("olmo3_instruct", first_row("one_call.jsonl"))
+    with pytest.raises(UserError, match="no known response template"):
+        scorer_of(tmp_path, "f = lambda completion_tool_calls: [0]").score([prompt], [reader.read(prompt, ids)])
+
+
 def test_the_stop_ids_that_a_model_declares_join_its_templates(tmp_path):
     chat = make_chat(Recipe(stage="grpo"), tokenizer_for("gptoss"))
     unused, start, message = chat.tokenizer.convert_tokens_to_ids(["<|unused|>", "<|start|>", "<|message|>"])
