@@ -13,10 +13,16 @@ _SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10
 
 _DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3}){1,20}(?!\d)|\d{1,60})(?:\.\d{1,60})?|\.\d{1,60})(?:[eE][-+]?\d{1,3})?"
 _NUMBER = re.compile(
-    rf"(?<![\w.^{{])(?P<sign>(?<![)\]%])[-+])?(?:(?P<whole>\d{{1,9}}) (?=\d+/\d))?(?P<top>{_DECIMAL})"
-    rf"(?: ?/ ?(?P<bottom>{_DECIMAL}))?(?: (?P<scale>{'|'.join(_SCALES)})\b)?(?!\d|[.,]\d|[\^\\(/]|[a-df-ru-z]\b)"
+    rf"(?<![\w.])(?P<sign>(?<![)\]%])[-+])?(?:(?P<whole>\d{{1,9}}) (?=\d+/\d))?(?P<top>{_DECIMAL})"
+    rf"(?: ?/ ?(?P<bottom>{_DECIMAL}))?(?: (?P<scale>(?i:{'|'.join(_SCALES)}))\b)?(?!\d|[.,]\d)"
 )
-_UNITS = re.compile(r"[%°]?(?: ?[^\W\d_]++[²³]?[./-]?){0,5}")
+# One letter is a variable, unless it is a usual unit.
+_UNIT = r"(?:[^\W\d_π]{2,}+|[gmshlLCFK]\b|a(?= )|[\u3400-\u9fff])"
+_UNITS = re.compile(rf"[%°]?(?:[ /-]?{_UNIT}(?:[²³]|\^[23])?\.?){{0,5}}")
+# What makes a number a part of an expression.
+_TERM_BEFORE = re.compile(r"(?:[√/^{×+]|\\[a-z]+|\b[x-z] ?-) ?$")
+_TERM_AFTER = re.compile(rf"[\^(²³]| ?[\\π√×+]| [x-z]\b|/(?!{_UNIT})|(?!{_UNIT})[a-z]\b")
+_ARITHMETIC = re.compile(r"(?:[-\d .+*/×÷()^]|,\d{3}|\\(?:times|cdot|div))*+")
 _TIDYING = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
@@ -29,6 +35,7 @@ _TIDYING = [
         (r"\\frac\{(-?[\d.]+)\}\{([\d.]+)\}", r"\1/\2"),
         (r"\^\{?\\circ\}?", "°"),
         (r"\\%", "%"),
+        (r"\\approx\b", "≈"),
         (r"\\?[$€£¥₹]|\*\*|`|\\[()\[\]!]|\\(?:left|right)\b", ""),
         (r"(?:\\[,; ]|[^\S\n])+", " "),
     )
@@ -37,7 +44,9 @@ _BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
 _HASHED = re.compile(r"(?<!#)####(?!#)([^\n#]*)")
 _SENTENCE_END = re.compile(r"[.!?]\s+|\n")
-_CONCLUDING = re.compile(r"(?:=|≈|\b(?:is|are|equals|answer):?) ?(?=[-+]?\.?\d)", re.IGNORECASE)
+_CONCLUDING = re.compile(r"(?i)(?:[=≈]|\b(?:is|are|equals|gives|leaves|comes to):?) ?(?=[-+]?\.?\d)")
+_ANNOUNCING = re.compile(r"(?i)\b(?:the )?(?:final |correct )?answer(?: is\b:?| ?:)\s*(?:option )?")
+_ALTERNATIVES = re.compile(r"\d,? or\b|\b[a-z]\w? ?= ?[-\d./]+ ?(?:[,;]|,? and) ?[a-z]\w? ?=")
 
 
 class Mark(NamedTuple):
@@ -98,33 +107,52 @@ def _tidied(text: str) -> str:
 def _value(text: str) -> Value:
     """A number, with any unit or what it solves for. Anything else is text, without its case and spaces."""
     text = _tidied(text).rstrip(".! ").removeprefix(":").strip()
-    result = text.rpartition("=")[2].strip()
+    if announced := _ANNOUNCING.match(text):
+        text = text[announced.end() :]
+    *steps, result = (part.strip() for part in text.split("="))
+    is_result = all(map(_ARITHMETIC.fullmatch, steps[1:] if steps and re.fullmatch(r"[\w ]+", steps[0]) else steps))
     match = _NUMBER.match(result)
-    if match and _UNITS.fullmatch(result[match.end() :]) and (number := _number(match)) is not None:
+    if is_result and match and _UNITS.fullmatch(result[match.end() :]) and (number := _number(match)) is not None:
         return number
-    return re.sub(r"^\(([a-z])\)$", r"\1", "".join(text.split()).casefold())
+    return re.sub(r"^\(([a-z])\)$", r"\1", "".join(text.replace("π", r"\pi").split()).casefold())
 
 
 def _stated(text: str, question: str = "") -> Value:
-    """The number that the last sentence with one arrives at. If there is no such number, the text as a value."""
+    """What follows the last "answer is", or else the number that the last sentence with one arrives at.
+
+    If there is neither, the text as a value.
+    """
     whole, text = _value(text), _tidied(text)
-    is_prose = re.search(r"(?<![\\\w])[^\W\d_]{2}|=|\n", text)
-    sentences = (each for each in reversed(_SENTENCE_END.split(text)) if any(map(str.isdigit, each)))
-    if not is_prose or (sentence := next(sentences, None)) is None:
+    if not re.search(r"(?<![\\\w])[^\W\d_]{2}|=|\n", text):
         return whole
-    numbers = _numbers(_CONCLUDING.split(sentence)[-1])
-    if len(numbers) > 1:  # "The sum of 3 and 10 comes to 13."
-        numbers -= _numbers(_tidied(question))
-    return numbers.pop() if len(numbers) == 1 else whole if isinstance(whole, str) else ""
+    if len(parts := _ANNOUNCING.split(text)) > 1:
+        said, *later = _SENTENCE_END.split(parts[-1])
+        if (number := _arrived_at(said, question)) is not None:
+            return number
+        if not re.search(r"\d", "".join(later)):
+            return _value(said)
+    sentence = next((each for each in reversed(_SENTENCE_END.split(text)) if re.search(r"\d", each)), "")
+    if (number := _arrived_at(sentence, question)) is not None:
+        return number
+    return whole if isinstance(whole, str) else ""
 
 
-def _numbers(text: str) -> set[Fraction]:
-    return {number for match in _NUMBER.finditer(text) if (number := _number(match)) is not None}
+def _arrived_at(sentence: str, question: str) -> Fraction | None:
+    clause = _CONCLUDING.split(sentence)[-1]
+    found = [(_number(match), match) for match in _NUMBER.finditer(clause)]
+    if len({number for number, _ in found}) > 1:  # "Adding 3 and 10, we get 13."
+        given = set(map(_number, _NUMBER.finditer(_tidied(question))))
+        found = [(number, match) for number, match in found if number not in given]
+    if len({number for number, _ in found}) != 1 or _ALTERNATIVES.search(sentence):
+        return None
+    number, match = found[-1]
+    before = clause[max(0, match.start() - 12) : match.start()]
+    return None if _TERM_BEFORE.search(before) or _TERM_AFTER.match(clause, match.end()) else number
 
 
 def _number(match: re.Match[str]) -> Fraction | None:
     top, bottom = (Fraction((match[name] or "1").replace(",", "")) for name in ("top", "bottom"))
     if not bottom:
         return None
-    size = (int(match["whole"] or 0) + top / bottom) * _SCALES.get(match["scale"], 1)
+    size = (int(match["whole"] or 0) + top / bottom) * _SCALES.get(str(match["scale"]).lower(), 1)
     return -size if match["sign"] == "-" else size

@@ -24,6 +24,15 @@ CURVES: list[tuple[str, dict[str, str]]] = [
     ("Log odds ratio", {"log_odds_chosen": ""}),
     ("Scores", {"mean_reward": "mean", "max_reward": "highest", "min_reward": "lowest"}),
     ("KL estimate", {"kl": ""}),
+    ("KL of a reply", {"objective/kl": ""}),
+    ("KL coefficient", {"objective/kl_coef": ""}),
+    (
+        "Share clipped",
+        {"policy/clipfrac_avg": "policy", "val/clipfrac_avg": "value", "clip_ratio/region_mean": "tokens"},
+    ),
+    ("Value loss", {"loss/value_avg": ""}),
+    ("Explained variance", {"val/explained_variance": ""}),
+    ("Drift within a step", {"policy/approxkl_avg": ""}),
     ("Spread of the reward", {"reward_std": ""}),
     ("Tokens in a sample", {"completions/mean_length": ""}),
     ("Share of samples cut off", {"completions/clipped_ratio": ""}),
@@ -32,6 +41,8 @@ CURVES: list[tuple[str, dict[str, str]]] = [
     ("Gradient norm", {"grad_norm": ""}),
     ("Learning rate", {"learning_rate": ""}),
 ]
+# These are 0 throughout where a step makes one update, and then get no chart.
+_OF_SEVERAL_UPDATES = ("Share clipped", "Drift within a step")
 
 
 class Axis:
@@ -86,6 +97,8 @@ class Chart:
 def curves(metrics: list[dict[str, Any]]) -> list[Chart]:
     charts = []
     for title, names in _charted(metrics):
+        if title in _OF_SEVERAL_UPDATES and not any(line.get(name) for line in metrics for name in names):
+            continue
         if series := {legend: points for name, legend in names.items() if (points := _points(metrics, name))}:
             charts.append(_curve(title, series, Axis([line["step"] for line in metrics], whole=True)))
     return charts

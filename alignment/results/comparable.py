@@ -59,10 +59,6 @@ def _scored(entry: Entry) -> tuple[Any, ...]:
     return rows, prompts, entry.recipe.train.seed if rows < entry.record["data"]["eval_rows"] else None
 
 
-def _judge(entry: Entry) -> str | None:
-    return " at ".join(filter(None, map(entry.found.evaluation.get, ("judge", "judge_commit")))) or None
-
-
 def _sampling(entry: Entry) -> tuple[Any, ...]:
     return tuple(entry.found.evaluation.get(key) for key in ("max_new_tokens", "temperature", "generation"))
 
@@ -111,9 +107,15 @@ _GROUNDS = [
         "Each loss ranks answers by its own reward, so accuracies and margins are not comparable",
     ),
     _Ground(
-        _judge,
+        lambda entry: entry.found.evaluation.get("judge"),
         lambda _: _JUDGED,
         "The judges differ, so their figures are not comparable",
+    ),
+    _Ground(
+        lambda entry: entry.found.evaluation.get("judge_commit"),
+        lambda _: (),  # An earlier release recorded none, and its runs are still ranked with the others.
+        "The judges are different commits on the Hub, so their figures may not be comparable",
+        cautions_always=True,
     ),
     _Ground(
         lambda entry: sorted((each.spec, each.weight, each.label or "") for each in rewards_of(entry.recipe)) or None,

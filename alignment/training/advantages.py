@@ -67,6 +67,8 @@ def step_metrics(rewards: np.ndarray, lengths: np.ndarray, stopped: np.ndarray) 
         "frac_reward_zero_std": (tied(rewards) & (_count(rewards)[:, 0] > 1)).mean(),
         "completions/clipped_ratio": 1 - stopped.mean(),
     }
+    if rewards.shape[1] == 1:  # A lone sample has nothing to tie with.
+        del metrics["frac_reward_zero_std"]
     for kind, values in (("length", lengths), ("terminated_length", ended)):
         metrics |= {f"completions/{figure}_{kind}": getattr(values, figure)() for figure in ("mean", "min", "max")}
     return {key: float(value) for key, value in metrics.items()}

@@ -76,13 +76,14 @@ class StepRewards:
         if carried["had_signal"] or step + 1 < patience:
             return
         last = np.fmax.reduce(rewards, axis=None)
+        compared = "each prompt" if len(rewards) > 1 else "each step"
         cause, cure = (
-            f"online.reward gave all samples of each prompt the same reward (last {last:g})",
+            f"online.reward gave all samples of {compared} the same reward (last {last:g})",
             "Check the reward on a few replies, give partial credit, or raise online.max_new_tokens, "
             "online.temperature or online.samples_per_prompt.",
         )
         if np.isnan(rewards).all():
-            cause = "online.reward gave no two samples of a prompt different rewards, and last returned None for all"
+            cause = f"online.reward gave no two samples of {compared} different rewards, and last returned None for all"
             cure = "None means that a reward does not apply to a row. Return a number for a wrong answer."
         elif varied.any():
             cause = "no sample with a reward of its own has ended, and trl.mask_truncated_completions leaves them out"
