@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--columns", default=",".join(COLUMNS))
-    parser.add_argument("--tuned-micro-batch", type=int, default=2, help="in samples")
+    parser.add_argument("--tuned-micro-batch", type=int, default=1, help="in samples")
     parser.add_argument("--defaults-micro-batch", type=int, default=8, help="for when TRL's own 8 does not fit")
     parser.add_argument("--cpu-time", action="store_true", help="count processor time, for one thread on a busy CPU")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")

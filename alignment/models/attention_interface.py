@@ -111,9 +111,9 @@ def register(fallback: str) -> str:
         if isinstance(listener := _listener.get(), Pass):
             if attention_mask is None or not is_ours:
                 raise Unserved(f"{type(module).__name__} makes a mask of its own")
-            flat = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
             options = replace(_heads(query, key, value, **kwargs).options, window=attention_mask.shape[-1] or None)
-            return listener(*flat, options=options, sinks=kwargs.get("s_aux")).unflatten(0, (len(query), -1)), None
+            q, k, v = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
+            return listener(q, k, v, options, kwargs.get("s_aux")).unflatten(0, (len(query), -1)), None
         if segment_attention is None and not is_ours:
             if isinstance(listener, Requests):
                 with listener.noting_faults():

@@ -136,8 +136,8 @@ class Prefill(Pass):
         reach = window or self.kept.longest
         own = [(row, np.arange(len(each))[-reach:] % reach, each[-reach:]) for row, each in self.own.items()]
         prefixes = [(row, np.arange(len(each))[:reach], each[:reach]) for row, each in self.prefixes.items()]
-        tables = ([np.zeros((3, 0), int), *(np.broadcast_arrays(*row) for row in rows)] for rows in (own, prefixes))
-        return [sent(np.concatenate(table, 1), like.device) for table in tables]
+        tables = ([np.stack(np.broadcast_arrays(*row)) for row in rows] for rows in (own, prefixes))
+        return [sent(np.concatenate([np.zeros((3, 0), int), *table], 1), like.device) for table in tables]
 
     def attend(
         self, layer: _Layer, q: Tensor, k: Tensor, v: Tensor, options: Options, sinks: Tensor | None, at: list[Tensor]

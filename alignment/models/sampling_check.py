@@ -10,14 +10,12 @@ from transformers import PreTrainedModel
 from alignment.models import attention_kernels, recurrent
 from alignment.models.attention_interface import Unserved, is_served
 from alignment.models.fused import compute_dtype
-from alignment.models.kernel_check import relative_error
 from alignment.models.live_batch import Group, LiveBatch
 from alignment.models.memory_errors import lack_of_memory
 from alignment.models.probes import fixed_routing
 from alignment.models.route import route_of
 
 _TOLERANCES = {False: 1e-3, True: 0.12}  # Relative errors of logits, in fp32 and with coarser products.
-_PROMPTS = tuple(tuple(range(start, start + length)) for start, length in ((3, 11), (20, 2), (30, 6)))
 
 
 def live_options(model: PreTrainedModel) -> dict[str, bool] | None:
@@ -40,9 +38,9 @@ def _tried(model: PreTrainedModel, may_pad: bool) -> dict[str, bool] | None:
     try:
         with fixed_routing(model):
             error = max(_error(model, pads=False, shares=shares) for shares in (True, False))
-            if error <= _TOLERANCES[coarse]:
+            if error <= (tolerance := _TOLERANCES[coarse]):
                 # Half precision's tolerance would hide a little of the padding in a state.
-                return {"pads": may_pad and _error(model, pads=True, shares=True) <= 2 * error + _TOLERANCES[False]}
+                return {"pads": may_pad and _error(model, pads=True, shares=True) <= 2 * error + tolerance / 10}
         fault = f"its logits differ from those of the model's own forward pass by {error:.2g}"
     except Exception as failure:  # A layer that is given a cache of another kind than its own may raise anything.
         if lack_of_memory(failure):
@@ -55,7 +53,9 @@ def _tried(model: PreTrainedModel, may_pad: bool) -> dict[str, bool] | None:
 def _error(model: PreTrainedModel, pads: bool, shares: bool) -> float:
     """Rows of unequal length begin, some leave, and another prompt joins those that go on."""
     batch = LiveBatch(model, 16, pads)
-    groups = [Group(prompt, 2, 4, len(prompt) * shares) for prompt in _PROMPTS]
+    # On tokens that make no sense together, a trained model's rounding errors can grow as large as its logits.
+    words = tuple(getattr(model, "trial_text", range(3, 29)))
+    groups = [Group(prompt, 2, 4, len(prompt) * shares) for prompt in (words[:11], words[11:13], words[13:19])]
     texts: list[tuple[int, ...]] = []
     found: dict[tuple[int, ...], Tensor] = {}
     for joining in (groups[:2], [], groups[2:]):
@@ -63,15 +63,22 @@ def _error(model: PreTrainedModel, pads: bool, shares: bool) -> float:
             new = [group.prompt for group in joining for _ in range(group.rows)]
             found |= zip(new, batch.add(joining), strict=True)
             texts += new
-        texts = [(*texts[row], 40 + row) for row in batch.keep(range(1, len(texts)))]
+        texts = [(*texts[row], words[20 + row]) for row in batch.keep(range(1, len(texts)))]
         found |= zip(texts, batch.step([text[-1] for text in texts]), strict=True)
     if len(batch.states.tensors() if batch.states else ()) < len(recurrent.mixers(model)):
         raise Unserved("its recurrent layers keep their states elsewhere than in the cache")
-    errors = [0.0]
+    expected = {}
     for text in sorted(found.keys() - {text[:-1] for text in found}):  # Each row as it ended.
-        own = model(input_ids=torch.tensor([text], device=model.device), use_cache=True).logits[0].float()
-        ends = [end for end in range(1, len(text) + 1) if text[:end] in found]
-        pair = torch.stack([found[text[:end]].float() for end in ends]), own[[end - 1 for end in ends]]
-        if own.isfinite().all():  # If the model itself overflows, drawing a token reports that with its cure.
-            errors.append(relative_error(*(each - each.mean(-1, True) for each in pair)))
-    return max(math.inf if math.isnan(each) else each for each in errors)
+        own = model(input_ids=torch.tensor([text], device=model.device), use_cache=True).logits[0]
+        expected |= {text[: place + 1]: logits for place, logits in enumerate(own)}
+    return _difference(torch.stack([*found.values()]), torch.stack([expected[text] for text in found]))
+
+
+def _difference(found: Tensor, expected: Tensor) -> float:
+    """Relative to the spread of the logits, and beyond their last digit, which is coarse where all lie far from 0."""
+    if not expected.isfinite().all():
+        return 0.0  # The model itself overflows, which drawing a token reports with its cure.
+    digit = torch.finfo(expected.dtype).eps * expected.float().norm()
+    found, expected = (each.float() - each.float().mean(-1, keepdim=True) for each in (found, expected))
+    error = ((found - expected).norm() - digit).clamp(min=0) / expected.norm().clamp(min=1e-30)
+    return float(error.nan_to_num(math.inf))

@@ -92,6 +92,7 @@ def choose_route(harness: Harness) -> Outcome:
                 "Set train.packing=false."
             )
     check.take(route)
+    check.model.trial_text = check.trials.rows[0]  # For the sampler's own check, which has no tokenizer.
     return Outcome(planned, route, check.tried, round(time.monotonic() - started, 2), check.experts_fault)
 
 

@@ -9,14 +9,17 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import TopPLogitsWarper
+from transformers import AutoModelForCausalLM, AutoTokenizer, TopPLogitsWarper
+from trl.trainer.utils import add_fused_lm_head
 
 from alignment.models import held_weights, kept_keys, live_batch, recurrent
+from alignment.models.head import install_head
 from alignment.models.live_batch import LiveBatch
 from alignment.models.route import Route
 from alignment.models.sampling import Sampling, Wish, _draw, _nucleus, sample_plainly, sample_sharing
 from alignment.models.sampling_check import live_options
 from alignment.models.sampling_queue import Queue
+from alignment.models.self_check import Harness, choose_route
 from alignment.models.speed import accelerate_model, unwrap_adapter
 from alignment.models.tiny import tiny_form
 from scripts.memory_check.live_tensors import LiveTensors
@@ -208,3 +211,16 @@ def test_a_gpu_is_not_waited_for_within_a_step(shared):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert tokens.min() >= 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_trained_model_passes_the_check_in_half_precision(name):
+    """GPT-2's logits lie near -100, and SmolLM2's first ids are special tokens, on which rounding errors explode."""
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16"), AutoTokenizer.from_pretrained(name)
+    add_fused_lm_head(model.eval())
+    accelerate_model(model)
+    install_head(model)
+    choose_route(Harness(model, model, tokenizer, model.device, torch.bfloat16, coarse=True))
+    with as_gpu(), torch.no_grad():
+        assert live_options(model) == {"pads": False}

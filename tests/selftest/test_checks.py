@@ -27,6 +27,7 @@ from alignment.selftest.bench import Bench
 from alignment.selftest.checks import ON_CPU, ON_GPU, Skipped, all_checks
 from alignment.training.trainer import StepTrainer
 from tests.support import ROOT
+from tests.training.online_support import online_lab
 
 CHECKS = {check.name: check for check in all_checks(2)}
 PLENTY = SimpleNamespace(free=2**40)
@@ -257,3 +258,14 @@ def test_the_benchmark_times_the_shipped_configuration(tiny, pairs, tmp_path):
     assert result["ours"]["micro_batch_tokens"] and result["ours"]["paths"] == result["ours"]["planned"] != ["plain"]
     assert result["ours"]["self_check_seconds"] > 0 and "s of self-check" in printed
     assert result["columns"]["ours"]["losses"] == pytest.approx(result["columns"]["tuned"]["losses"], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_the_grpo_benchmark_gives_trl_our_lengths(lab, pairs, tmp_path):
+    """The script itself stops if a column's prompts or lengths differ from ours."""
+    command = [sys.executable, "scripts/bench_grpo.py", str(pairs), "--rows", "4", "--columns", "tuned,continuous"]
+    command += ["--json", str(tmp_path / "out.json"), f"model.path={online_lab(lab).model}", "model.template=zephyr"]
+    subprocess.run([*command, "hw=cpu", "train.global_batch=2", "online.max_new_tokens=12"], cwd=ROOT, check=True)
+    result = json.loads((tmp_path / "out.json").read_text())
+    assert len(result["lengths"]["replies"]) == 32 and len(set(result["lengths"]["replies"])) > 3
+    assert all(0 < each["seconds"]["sampling"] < each["seconds"]["step"] for each in result["columns"].values())
