@@ -4,7 +4,6 @@ import importlib.util
 import json
 import random
 import re
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,9 +17,9 @@ from alignment.planning.plan import Plan
 from alignment.planning.planner import choose
 from alignment.recipe.compose import Request
 from alignment.recipe.identity import experiment_id
-from alignment.recipe.typed import to_yaml
 from alignment.running.worker import work
 from scripts.memory_check.live_tensors import LiveTensors
+from tests import stand_in_vllm
 from tests.support import WORDS
 from tests.training.online_support import ONLINE, online_lab, stopping_model
 
@@ -107,48 +106,11 @@ def test_training_without_vllm_names_the_package():
         require_reward(Request("grpo", ["model=zephyr", "online.reward=a.py:f", "online.vllm=true"]).compose())
 
 
-class Engine:
-    """Stands in for `vllm.LLM` under TRL's own `VLLMGeneration`: a second model that knows only what it is sent."""
-
-    def __init__(self, model, **options):
-        self.model, self.options, self.calls = stopping_model().eval(), options, 0
-        runner = SimpleNamespace(model_runner=SimpleNamespace(model=self))
-        self.llm_engine = SimpleNamespace(model_executor=SimpleNamespace(driver_worker=runner))
-
-    def load_weights(self, named):
-        for name, value in named:
-            self.model.get_parameter(name).data.copy_(value)
-
-    def reset_prefix_cache(self):
-        self.calls += 1
-
-    @torch.no_grad()
-    def generate(self, prompts, sampling_params, use_tqdm):
-        settings, results = sampling_params, []
-        for number, prompt in enumerate(each["prompt_token_ids"] for each in prompts):
-            wish = Wish(tuple(prompt), (self.calls, number), settings.max_tokens)
-            ids = sample_sharing(self.model, [wish], Sampling(settings.stop_token_ids))[0]
-            scores = self.model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 :].log_softmax(-1)
-            tops = [{i: SimpleNamespace(rank=1, logprob=float(row[i]))} for i, row in zip(ids, scores, strict=False)]
-            output = SimpleNamespace(token_ids=ids, logprobs=None if settings.logprobs is None else tops)
-            results.append(SimpleNamespace(prompt_token_ids=prompt, outputs=[output]))
-        return results
-
-
 @pytest.mark.parametrize("stage", ONLINE)
-def test_trls_vllm_path_gets_each_steps_weights(lab, monkeypatch, stage):
-    from trl.generation import vllm_generation
-
-    monkeypatch.setattr(vllm_generation, "is_vllm_available", lambda **versions: not versions)
-    monkeypatch.setattr(vllm_generation, "LLM", Engine, raising=False)
-    monkeypatch.setattr(vllm_generation, "SamplingParams", SimpleNamespace, raising=False)
-    monkeypatch.setattr(vllm_generation, "os", SimpleNamespace(environ={}))
-    monkeypatch.setattr(vllm_generation, "ensure_master_addr_port", lambda: None)
+def test_trls_vllm_path_gets_each_steps_weights(lab, stage):
     run = online_lab(lab).opened(stage, "train.lr=1e-2", "train.max_steps=2")
-    recipe = run.recipe()
-    recipe.online.vllm = True
-    run.recipe_file.write_text(to_yaml(recipe))
-    work(run)
+    with stand_in_vllm.serving(run):
+        work(run)
     last = run.metrics()[-1]
     assert abs(last["kl"]) > 1e-4 and last["grad_norm"] > 0 and last["completions/clipped_ratio"] < 1
     assert stage == "rloo" or last["sampling/sampling_logp_difference/max"] < 1e-4

@@ -3,15 +3,30 @@
 import json
 
 import pytest
+import torch
 
 from tests import sampling_worker
 from tests.support import plan_of
 from tests.training import test_same_experiment
 from tests.training.online_support import online_lab, stopping_folder
+from tests.training.test_mapped_resume import SAVING, assert_resumed
+from tests.training.test_routing import UNBALANCED, listed  # noqa: F401
 from tests.training.test_same_experiment import assert_same, launched, needs_deepspeed, opened
 
 STREAMED, HALF = "online.gathered_layers=0", "online.gathered_layers=1"
 SPLIT = ["fsdp", pytest.param("zero3", marks=needs_deepspeed)]
+LOADS_A_MODEL = """
+import functools, torch, transformers
+
+def load():
+    return transformers.AutoModelForCausalLM.from_pretrained({folder!r})
+
+early, late = load(), functools.cache(load)
+
+def score(completions):
+    ids = [torch.tensor([[2, *text.encode()]]) for text in completions]
+    return [float((early(each).logits + late()(each).logits)[0, -1, 5].detach()) for each in ids]
+"""
 
 
 @pytest.fixture
@@ -29,11 +44,15 @@ def model(lab, family):
     return f"model.path={stopping_folder(lab.model.parent, family)}"
 
 
+def on_two_ranks(lab, hardware, cases, worker):
+    pins = f"hw.devices=2 hw.sharding={hardware}".split()
+    return launched(lab, pins, [case.split() for case in cases], f"tests.{worker}")
+
+
 def compare(lab, hardware, cases):
-    cases = [case.split() for case in cases]
-    runs = launched(lab, ["hw.devices=2", *f"hw.sharding={hardware}".split()], cases, "tests.sampling_worker")
+    runs = on_two_ranks(lab, hardware, cases, "sampling_worker")
     for run, case in zip(runs, cases, strict=True):
-        sampling_worker.record(alone := opened(lab, *case, "hw.micro_batch=5"))
+        sampling_worker.record(alone := opened(lab, *case.split(), "hw.micro_batch=5"))
         (one,), (first, second) = seen(alone), seen(run)
         assert [] in second["samples"], case
         both = [sorted(mine + yours) for mine, yours in zip(first["samples"], second["samples"], strict=True)]
@@ -58,3 +77,90 @@ def test_split_weights_give_the_samples_and_steps_of_one_rank(online, sharding):
         f"grpo lora.use_dora=true {STREAMED}",
     ]
     compare(online, sharding, cases)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sharding", SPLIT)
+def test_offloaded_weights_do_too(online, sharding):
+    cases = [f"grpo method=qlora {HALF}", "rloo method=qlora"]
+    cases += ["grpo method=full", f"rloo method=lora {STREAMED}"] * (sharding == "zero3")
+    compare(online, f"{sharding} hw.offload=true", cases)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sharding", SPLIT)
+def test_other_architectures_and_paths_do_too(online, listed, sharding):  # noqa: F811
+    tied = model(online, "gpt2")
+    earlier = online.train("sft", tied, "online.reward=null", "model.template=chatml", "train.max_steps=1")
+    cases = [
+        f"grpo {model(online, 'mixtral')} method=full {UNBALANCED} {STREAMED}",
+        f"rloo {model(online, 'mixtral')} method=qlora {UNBALANCED}",
+        f"rloo model.path={listed} model.trust_remote_code=true lora.targets=[q_proj] online.max_new_tokens=3 {HALF}",
+        f"grpo {tied} model.template=chatml {STREAMED}",
+        f"rloo model.path={earlier.folder} model.template=null {HALF}",
+        f"grpo {model(online, 'mamba')} method=full {STREAMED}",
+        "rloo hw.share_prefixes=false method=freeze freeze.layers=1",
+    ]
+    compare(online, sharding, cases)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sharding", SPLIT)
+def test_reward_models_are_whole_on_every_rank_and_validation_agrees(online, sharding):
+    judges = [
+        online.train("reward", "online.reward=null", f"method={each}", "train.max_steps=1") for each in ("full", "lora")
+    ]
+    (file := online.folder / "reward.py").write_text(LOADS_A_MODEL.format(folder=str(online.model)))
+    validated = f"data.eval_rows=5 train.eval_rows=1 train.eval_steps=1 train.max_steps=3 {HALF}"
+    cases = [f"rloo method=full online.reward={judges[0].folder}", f"grpo online.reward={judges[1].folder} {validated}"]
+    runs = compare(online, sharding, [*cases, f"grpo method=full online.reward={file}:score"])
+    assert "eval_reward" in runs[1].metrics()[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sharding", SPLIT)
+def test_in_bf16_the_reference_is_the_start_and_a_run_resumes_to_the_same_bits(online, sharding):
+    settings = f"hw.precision=bf16 train.lr=1e-2 {' '.join(SAVING)}"
+    cases = [f"grpo method=full {settings} {HALF}", f"rloo method=qlora lora.use_dora=true {settings} {HALF}"]
+    for run in on_two_ranks(online, sharding, cases, "resuming_worker"):
+        assert_resumed(run, 2, {})
+        assert abs(run.metrics()[0]["kl"]) < 1e-6 < abs(run.metrics()[-1]["kl"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sharding", SPLIT)
+def test_vllm_gets_each_steps_weights(online, sharding):
+    methods = ["method=full", "method=lora", *["lora.use_dora=true"] * (sharding == "zero3")]
+    for run in on_two_ranks(online, sharding, [f"grpo {each} train.lr=1e-2" for each in methods], "stand_in_vllm"):
+        assert abs(run.metrics()[-1]["kl"]) > 1e-4
+        assert all(line["sampling/sampling_logp_difference/max"] < 1e-4 for line in run.metrics())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sharding", SPLIT)
+def test_the_plan_counts_what_is_gathered(online, tiny, sharding):
+    """The weights are large beside everything else, and each rank holds half of them."""
+    online.model = tiny(num_hidden_layers=12, hidden_size=256, head_dim=64, intermediate_size=768)
+    short = "train.max_steps=2 train.global_batch=2 online.max_new_tokens=2 train.max_length=32 model.template=raw"
+    cases = [
+        f"grpo {short} lora.targets=[q_proj] hw.checkpointing=true online.gathered_layers={count}" for count in (12, 6)
+    ]
+    for run in on_two_ranks(online, sharding, cases, "measuring_worker"):
+        plan, held = plan_of(run), json.loads((run.folder / "peaks-0.json").read_text())["training"] / 2**30
+        print(f"\n{sharding}, {plan.gathered_layers} layers: planned {plan.peak_gib:.3f} GiB, held {held:.3f}")
+        assert 0.9 < plan.peak_gib / held < 1.2
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("sharding", SPLIT)
+def test_on_two_gpus(online, sharding, offload):
+    methods = ["qlora", *["full"] * (sharding == "zero3" or not offload)]
+    cases = [f"grpo hw=auto method={method} train.lr=1e-2 {layers}" for method in methods for layers in ("", STREAMED)]
+    runs = on_two_ranks(online, f"{sharding} hw.offload={offload}", cases, "sampling_worker")
+    for gathered, streamed in zip(runs[::2], runs[1::2], strict=True):
+        # The same kernels see the same weights, so even half precision leaves the first samples alike.
+        assert [each["samples"][0] for each in seen(streamed)] == [each["samples"][0] for each in seen(gathered)]
+        assert seen(streamed)[0]["whole"] == 1 < seen(gathered)[0]["whole"]
+        assert abs(streamed.metrics()[0]["kl"]) < 1e-3 and streamed.metrics()[-1]["kl"] != 0
