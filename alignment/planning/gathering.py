@@ -57,6 +57,6 @@ def note(step: Step, gathered: int, tokens: int) -> str:
     source = "host RAM and the other devices" if step.offload else "the other devices"
     return (
         f"Sampling keeps {gathered} of {step.depth} layers whole, and gathers the rest from {source} for every token: "
-        f"{streamed:.1f} GiB a token, or {streamed * tokens:,.0f} GiB for replies of {tokens} tokens. That is slow. A "
-        "larger train.global_batch shares the cost among more replies, and online.vllm_url avoids it."
+        f"{streamed:.1f} GiB a token, or at least {streamed * tokens:,.0f} GiB for replies of {tokens} tokens. That is "
+        "slow. A larger train.global_batch shares the cost among more replies, and online.vllm_url avoids it."
     )

@@ -55,9 +55,10 @@ def choose(compose: Callable[[str | None], Recipe], rows: int | None = None) -> 
     plan = _plan(recipe, machine, outcome.best, costs.steps(recipe, rows), rows)
     plan.reasons = lost | outcome.reasons
     if recipe.method_spec != asked.method_spec:
+        why = "would sample too slowly" if next(iter(lost.values()), "").startswith("fits") else "does not fit"
         plan.deviations.insert(
             0,
-            f"method: {recipe.method_spec.title} in place of full tuning, which does not fit; "
+            f"method: {recipe.method_spec.title} in place of full tuning, which {why}; "
             f"rank {recipe.lora.r}, learning rate {recipe.train.lr:g}",
         )
     if not plan.fits:

@@ -88,11 +88,19 @@ def _of_kind(label: str, stage: str, method: str, config: str, *keys: str, **for
 def all_checks(devices: int) -> list[Check]:
     """The most valuable first: the main job's results, memory and speed, then the rest, then several GPUs."""
     strategies = [("ddp", "full"), ("fsdp", "full"), ("fsdp", "qlora"), ("zero3", "full"), ("zero2", "full")]
+    jobs = [("dpo", name, method, ()) for name, method in strategies]
+    # One layer is gathered once and the other for every token. In half precision, other rows would change a sample.
+    split = ("online.gathered_layers=1", "hw.precision=fp32")
+    online = [("grpo", "fsdp", "qlora", split), ("grpo", "zero3", "full", split)]
     spread = [
         _compared(
-            "strategy", "dpo", method, label=f"{name}-{method}", keys=(f"hw.sharding={name}", f"hw.devices={devices}")
+            "strategy",
+            stage,
+            method,
+            label=f"{name}-{method}",
+            keys=(f"hw.sharding={name}", f"hw.devices={devices}", *keys),
         )
-        for name, method in strategies
+        for stage, name, method, keys in (*jobs, *online)
     ]
     return [
         MACHINE,

@@ -50,6 +50,7 @@ def on_two_ranks(lab, hardware, cases, worker):
 
 
 def compare(lab, hardware, cases):
+    cases = [f"{case} loss.beta=1" for case in cases]  # So that a wrong reference shows in the gradient.
     runs = on_two_ranks(lab, hardware, cases, "sampling_worker")
     for run, case in zip(runs, cases, strict=True):
         sampling_worker.record(alone := opened(lab, *case.split(), "hw.micro_batch=5"))
@@ -58,7 +59,6 @@ def compare(lab, hardware, cases):
         both = [sorted(mine + yours) for mine, yours in zip(first["samples"], second["samples"], strict=True)]
         assert both == list(map(sorted, one["samples"])), case
         assert_same(run, alone)
-        assert run.metrics()[-1].get("kl") != 0
         if (gathered := plan_of(run).gathered_layers) is not None:
             assert first["whole"] == min(gathered + 1, one["whole"]) and not first["left_whole"], case
     return runs
