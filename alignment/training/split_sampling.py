@@ -19,6 +19,7 @@ from torch.distributed.fsdp import FSDPModule
 from alignment.models.dora import norms_held
 from alignment.models.layers import decoder_layers
 from alignment.models.speed import unwrap_adapter
+from alignment.models.value import without_values
 from alignment.training import strategy, trl_private
 
 Unit = FSDPModule | nn.Parameter  # What is gathered at once: by FSDP, and by ZeRO-3.
@@ -36,16 +37,15 @@ def readable(trainer: Any) -> Iterator[None]:
         return
     strategy.drop_gathered(trainer)
     root = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-    model, layers = unwrap_adapter(root), list(decoder_layers(root).values())
-    outer = dict.fromkeys(_units(root, leave_out=layers))
-    kept = layers[: plan.gathered_layers]
     with contextlib.ExitStack() as stack:
+        stack.enter_context(without_values(root))  # It stays split, and nothing may read it.
         stack.enter_context(trl_private.without_sharding_hooks(root))
+        model, layers = unwrap_adapter(root), list(decoder_layers(root).values())
         # `generate` would otherwise wait for the other ranks at every token.
         alone = functools.partial(model.generate, synced_gpus=False)
         stack.enter_context(trl_private.replaced(model, "generate", alone))
-        stack.enter_context(_gathered(list(outer)))
-        held = set(outer)
+        stack.enter_context(_gathered(outer := _units(root, leave_out=layers)))
+        held, kept = set(outer), layers[: plan.gathered_layers]
         for layer in kept:  # One at a time, since gathering takes room of its own.
             stack.enter_context(_gathered(own := [unit for unit in _units(layer) if unit not in held]))
             held.update(own)

@@ -10,11 +10,14 @@ from tests.support import plan_of
 from tests.training import test_same_experiment
 from tests.training.online_support import online_lab, stopping_folder
 from tests.training.test_mapped_resume import SAVING, assert_resumed
+from tests.training.test_ppo import pipeline
 from tests.training.test_routing import UNBALANCED, listed  # noqa: F401
 from tests.training.test_same_experiment import assert_same, launched, needs_deepspeed, opened
 
 STREAMED, HALF = "online.gathered_layers=0", "online.gathered_layers=1"
 SPLIT = ["fsdp", pytest.param("zero3", marks=needs_deepspeed)]
+EVERY = ["ddp", pytest.param("zero2", marks=needs_deepspeed), *SPLIT]
+UPDATES = "online.epochs=2 online.mini_batches=2"
 LOADS_A_MODEL = """
 import functools, torch, transformers
 
@@ -75,6 +78,22 @@ def test_split_weights_give_the_samples_and_steps_of_one_rank(online, sharding):
         "grpo method=qlora",
         f"rloo method=qlora lora.use_dora=true {HALF}",
         f"grpo lora.use_dora=true {STREAMED}",
+    ]
+    compare(online, sharding, cases)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sharding", EVERY)
+def test_ppo_and_several_updates_do_too(online, sharding):
+    settings, _ = pipeline(online)
+    separate = " ".join(each for each in settings if each.startswith(("model.", "online.reward", "ppo.")))
+    cases = [
+        f"ppo method=full {UPDATES} hw.micro_batch=1 hw.checkpointing=true",
+        f"ppo {UPDATES} online.samples_per_prompt=1 ppo.value_lr=3e-4 ppo.kl_target=1e-3 ppo.kl_horizon=24 {HALF}",
+        f"ppo {separate} {UPDATES} hw.micro_batch=2 hw.checkpointing=true {STREAMED}",
+        f"ppo {separate} method=full online.epochs=1",
+        f"grpo method=full {UPDATES} hw.micro_batch=1",
+        "rloo online.epochs=3 online.stop_kl=1e-12",
     ]
     compare(online, sharding, cases)
 
