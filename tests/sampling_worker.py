@@ -26,20 +26,24 @@ def is_whole(layer):
 
 
 def record(run):
-    seen = {"samples": [], "whole": 0, "left_whole": 0}
+    seen = {"samples": [], "whole": 0, "stray": 0}
 
     def sample(self, step, rows):
         layers = decoder_layers(self.model).values()
+        # A separate value model's table and layers should never be whole here.
+        value = getattr(getattr(self, "value", None), "backbone", None)
+        others = [value.get_input_embeddings(), *decoder_layers(value).values()] if value else []
 
         def count(*_):
             seen["whole"] = max(seen["whole"], sum(map(is_whole, layers)))
+            seen["stray"] += sum(map(is_whole, others))
 
         hooks = [layer.register_forward_hook(count) for layer in layers]
         samples = own_sample(self, step, rows)
         for hook in hooks:
             hook.remove()
         seen["samples"].append([(list(each.prompt), each.ids) for each in samples])
-        seen["left_whole"] += sum(map(is_whole, layers))
+        seen["stray"] += sum(map(is_whole, layers))
         return samples
 
     def check(self):

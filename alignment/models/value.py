@@ -65,6 +65,10 @@ def _in_fp32(layer: nn.Linear, states: Tensor) -> Tensor:
 def install_values(policy: PreTrainedModel, value: ValueModel) -> None:
     """After `install_head`. A scoring call with `values=True` then also gives those of the states around its labels."""
     policy.add_module(NAME, value)
+    if value.backbone is not None:
+        # FSDP gathers these one at a time, and all else together with the policy's embeddings.
+        units = (*(policy._no_split_modules or ()), *(value.backbone._no_split_modules or ()), type(value).__name__)
+        policy._no_split_modules = list(dict.fromkeys(units))
     own_forward = policy.forward
 
     @functools.wraps(own_forward)

@@ -1,6 +1,8 @@
 """Loads a reward model as the start of a separate value model."""
 
 import dataclasses
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 from peft import inject_adapter_in_model
@@ -23,8 +25,18 @@ _BESIDE_THE_BACKBONE = {
 }  # fmt: skip
 
 
-def load_value_model(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, policy: PreTrainedModel) -> ValueModel:
-    """It trains by the policy's method. A reward run's adapter stays frozen under a new one, as an earlier one does."""
+def load_value_model(
+    recipe: Recipe,
+    plan: Plan,
+    origin: Origin,
+    chat: Chat,
+    policy: PreTrainedModel,
+    adapting: Callable[[PreTrainedModel], AbstractContextManager[None]],
+) -> ValueModel:
+    """It trains by the policy's method. A reward run's adapter stays frozen under a new one, as an earlier one does.
+
+    PEFT adds the new one inside `adapting`.
+    """
     recipe = dataclasses.replace(recipe, stage="reward")
     # Its table needs rows for the policy's tokens, and for any that its own run added, such as a pad token.
     tokenizer = max(chat.tokenizer, read_tokenizer(*origin.tokenizer_source()), key=len)
@@ -32,7 +44,8 @@ def load_value_model(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, pol
     if adapter := lora_config(recipe, start):
         torch.manual_seed(recipe.train.seed + 1)
         adapter.task_type = None  # The head trains in place, and not as a copy.
-        inject_adapter_in_model(adapter, start.model)
+        with adapting(start.model):
+            inject_adapter_in_model(adapter, start.model)
     backbone = backbone_of(start.model)
     # The self-check proves the fast path on the policy, which speaks only for a backbone of the same kind.
     if start.plain_because is None and _settings(start.model) == _settings(policy):

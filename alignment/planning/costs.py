@@ -31,7 +31,8 @@ def host_ram_gib(step: Step, estimate: Estimate, machine: Machine) -> float:
     if step.splits_on_load and step.offload:
         staged *= machine.devices  # Each rank makes its adapters whole beside the weights that they adapt.
     elif step.sharding == "fsdp" and not step.splits_on_load:
-        staged = max(staged, step.base_bytes)  # It shards a model that is first put together on the host.
+        # It shards a model that is first put together on the host.
+        staged = max(staged, step.base_bytes + (step.value.base_bytes if step.value else 0))
     if step.expands and step.shards_weights and not step.quantization:
         staged = max(staged, machine.devices * step.base_bytes)  # transformers splits no checkpoint that it expands.
     earlier = step.frozen_adapter * 4 / step.compute  # Kept in fp32, to be saved with the new adapter.

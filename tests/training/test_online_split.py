@@ -63,7 +63,7 @@ def compare(lab, hardware, cases):
         assert both == list(map(sorted, one["samples"])), case
         assert_same(run, alone)
         if (gathered := plan_of(run).gathered_layers) is not None:
-            assert first["whole"] == min(gathered + 1, one["whole"]) and not first["left_whole"], case
+            assert first["whole"] == min(gathered + 1, one["whole"]) and not first["stray"], case
     return runs
 
 
@@ -95,6 +95,11 @@ def test_ppo_and_several_updates_do_too(online, sharding):
         f"grpo method=full {UPDATES} hw.micro_batch=1",
         "rloo online.epochs=3 online.stop_kl=1e-12",
     ]
+    if sharding != "ddp":  # A value model of another architecture, in 4 bits, and with rows for new tokens.
+        other = online.train("reward", "online.reward=null", model(online, "gpt2"), "train.max_steps=1")
+        cases.append(
+            f"ppo method=qlora model.template=chatml online.reward={other.folder} ppo.value=reward online.epochs=2"
+        )
     compare(online, sharding, cases)
 
 

@@ -163,7 +163,7 @@ def _value_model(recipe: Recipe, plan: Plan, chat: Chat, policy: PreTrainedModel
     if not is_separate(recipe):
         return ValueModel.head_for(policy, full_shape(policy.get_output_embeddings().weight)[1])
     origin = value_origin(recipe, chat)
-    value = load_value_model(recipe, plan, origin, chat, policy)
+    value = load_value_model(recipe, plan, origin, chat, policy, trl_private.whole_token_tables)
     if may_share_base(recipe, plan.sharding):
         share_frozen(value.backbone, backbone_of(policy))
         release_memory()
