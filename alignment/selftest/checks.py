@@ -117,6 +117,7 @@ def all_checks(devices: int) -> list[Check]:
         _compared("agreement", "simpo", "full"),
         _compared("agreement", "grpo", "lora"),
         _compared("agreement", "rloo", "full"),
+        _compared("agreement", "ppo", "lora", keys=("online.epochs=1",)),
         _compared("agreement", "sft", "int8"),
         _compared("agreement", "dpo", "freeze", keys=("freeze.layers=1",)),
         _compared("agreement", "sft", "galore", keys=("galore.rank=32",)),

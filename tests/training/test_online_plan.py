@@ -106,20 +106,20 @@ def test_training_without_vllm_names_the_package():
         require_reward(Request("grpo", ["model=zephyr", "online.reward=a.py:f", "online.vllm=true"]).compose())
 
 
-@pytest.mark.parametrize("stage", ONLINE)
+@pytest.mark.parametrize("stage", [*ONLINE, pytest.param("ppo", marks=pytest.mark.slow)])
 def test_trls_vllm_path_gets_each_steps_weights(lab, stage):
     run = online_lab(lab).opened(stage, "train.lr=1e-2", "train.max_steps=2")
     with stand_in_vllm.serving(run):
         work(run)
     last = run.metrics()[-1]
     assert abs(last["kl"]) > 1e-4 and last["grad_norm"] > 0 and last["completions/clipped_ratio"] < 1
-    assert stage == "rloo" or last["sampling/sampling_logp_difference/max"] < 1e-4
+    assert stage != "grpo" or last["sampling/sampling_logp_difference/max"] < 1e-4
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA card")
 @pytest.mark.parametrize("sampler", ["online.vllm=false", "online.vllm=true"])
-@pytest.mark.parametrize("stage", ONLINE)
+@pytest.mark.parametrize("stage", [*ONLINE, "ppo"])
 def test_on_a_card(lab, stage, sampler):
     if sampler.endswith("true"):
         pytest.importorskip("vllm")
@@ -138,9 +138,12 @@ def test_on_a_card(lab, stage, sampler):
         ("grpo method=lora hw.micro_batch=2 train.global_batch=2", "backward"),
         ("grpo method=lora hw.micro_batch=2 train.global_batch=2 hw.checkpointing=true", "backward"),
         ("rloo method=lora hw.micro_batch=1 train.global_batch=11 hw.checkpointing=true", "sampling"),
+        ("ppo method=lora hw.micro_batch=2 train.global_batch=2 online.epochs=2", "backward"),
+        ("ppo method=lora hw.micro_batch=2 train.global_batch=2 online.epochs=2 ppo.value=reward", "passes of"),
+        ("ppo method=full hw.micro_batch=2 train.global_batch=4 online.epochs=2 ppo.value=reward", "passes of"),
     ],
 )
-def test_the_estimate_is_near_the_tensors_of_a_real_step(lab, tiny, case, moment):
+def test_the_estimate_is_near_the_tensors_of_a_real_step(lab, tiny, pairs, case, moment):
     live = LiveTensors()
 
     class Watch(TrainerCallback):
@@ -160,6 +163,9 @@ def test_the_estimate_is_near_the_tensors_of_a_real_step(lab, tiny, case, moment
     )
     lab.data.write_text("\n".join(" ".join(words.choices(WORDS, k=300)) for _ in range(11)))
     lengths = ("train.max_length=256", "online.max_new_tokens=24", "online.samples_per_prompt=4", "train.max_steps=2")
+    if "ppo.value=reward" in case:
+        brief = ("train.max_steps=1", "train.global_batch=1", "online.reward=null", f"data.path={pairs}")
+        lengths += (f"online.reward={lab.train('reward', *brief, 'model.template=raw').folder}",)
     run = lab.opened(*case.split(), *lengths, "model.template=raw")
     with live:
         work(run, (watch := Watch(),))

@@ -53,7 +53,8 @@ def on_two_ranks(lab, hardware, cases, worker):
 
 
 def compare(lab, hardware, cases):
-    cases = [f"{case} loss.beta=1" for case in cases]  # So that a wrong reference shows in the gradient.
+    # GRPO's KL is of second order in the reference's error, so only its gradient can show that.
+    cases = [case + " loss.beta=1" * case.startswith("grpo") for case in cases]
     runs = on_two_ranks(lab, hardware, cases, "sampling_worker")
     for run, case in zip(runs, cases, strict=True):
         sampling_worker.record(alone := opened(lab, *case.split(), "hw.micro_batch=5"))
@@ -68,8 +69,8 @@ def compare(lab, hardware, cases):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sharding", SPLIT)
-def test_split_weights_give_the_samples_and_steps_of_one_rank(online, sharding):
+@pytest.mark.parametrize("sharding", EVERY)
+def test_two_ranks_give_the_samples_and_steps_of_one(online, sharding):
     cases = [
         "grpo method=full hw.micro_batch=1 hw.checkpointing=true",
         f"rloo method=full {STREAMED} trl.normalize_advantages=true hw.micro_batch=2",
@@ -79,7 +80,7 @@ def test_split_weights_give_the_samples_and_steps_of_one_rank(online, sharding):
         f"rloo method=qlora lora.use_dora=true {HALF}",
         f"grpo lora.use_dora=true {STREAMED}",
     ]
-    compare(online, sharding, cases)
+    compare(online, sharding, cases if sharding in ("fsdp", "zero3") else cases[:4])
 
 
 @pytest.mark.slow
@@ -104,10 +105,10 @@ def test_ppo_and_several_updates_do_too(online, sharding):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sharding", SPLIT)
+@pytest.mark.parametrize("sharding", EVERY[1:])
 def test_offloaded_weights_do_too(online, sharding):
-    cases = [f"grpo method=qlora {HALF}", "rloo method=qlora"]
-    cases += ["grpo method=full", f"rloo method=lora {STREAMED}"] * (sharding == "zero3")
+    cases = [f"grpo method=qlora {HALF}", f"ppo method=qlora {UPDATES}"]
+    cases += [f"grpo method=full {UPDATES}", f"rloo method=lora {STREAMED}"] * (sharding != "fsdp")
     compare(online, f"{sharding} hw.offload=true", cases)
 
 
@@ -146,6 +147,7 @@ def test_reward_models_are_whole_on_every_rank_and_validation_agrees(online, sha
 def test_in_bf16_the_reference_is_the_start_and_a_run_resumes_to_the_same_bits(online, sharding):
     settings = f"hw.precision=bf16 train.lr=1e-2 {' '.join(SAVING)}"
     cases = [f"grpo method=full {settings} {HALF}", f"rloo method=qlora lora.use_dora=true {settings} {HALF}"]
+    cases.append(f"ppo method=qlora {settings} {UPDATES}")
     for run in on_two_ranks(online, sharding, cases, "resuming_worker"):
         assert_resumed(run, 2, {})
         assert abs(run.metrics()[0]["kl"]) < 1e-6 < abs(run.metrics()[-1]["kl"])
@@ -154,10 +156,10 @@ def test_in_bf16_the_reference_is_the_start_and_a_run_resumes_to_the_same_bits(o
 @pytest.mark.slow
 @pytest.mark.parametrize("sharding", SPLIT)
 def test_vllm_gets_each_steps_weights(online, sharding):
-    methods = ["method=full", "method=lora", *["lora.use_dora=true"] * (sharding == "zero3")]
-    for run in on_two_ranks(online, sharding, [f"grpo {each} train.lr=1e-2" for each in methods], "stand_in_vllm"):
-        assert abs(run.metrics()[-1]["kl"]) > 1e-4
-        assert all(line["sampling/sampling_logp_difference/max"] < 1e-4 for line in run.metrics())
+    cases = ["ppo online.epochs=2", "grpo method=full", "grpo", *["grpo lora.use_dora=true"] * (sharding == "zero3")]
+    runs = on_two_ranks(online, sharding, [f"{case} train.lr=1e-2" for case in cases], "stand_in_vllm")
+    assert all(abs(run.metrics()[-1]["kl"]) > 1e-4 for run in runs)
+    assert all(line["sampling/sampling_logp_difference/max"] < 1e-4 for run in runs[1:] for line in run.metrics())
 
 
 @pytest.mark.slow

@@ -5,9 +5,9 @@ import pytest
 from alignment.running.worker import work
 from tests.recording_worker import record
 from tests.support import distance
-from tests.training.online_support import ONLINE, online_lab, recorded_samples, stock_trainer
+from tests.training.online_support import online_lab, recorded_samples, stock_trainer
 from tests.training.test_against_trl import Trace
-from tests.training.test_same_experiment import RECORDING, assert_same, launched, needs_deepspeed
+from tests.training.test_same_experiment import RECORDING, assert_same
 
 slow = pytest.mark.slow
 
@@ -64,22 +64,3 @@ def test_micro_batch_and_path_change_neither_samples_nor_gradients(lab, stage, f
     assert samples[0] == samples[1] == samples[2] and len(samples[0]) == 33
     for run in runs[1:]:
         assert_same(run, runs[0])
-
-
-@slow
-@pytest.mark.parametrize(
-    "hardware",
-    [
-        "hw.sharding=ddp hw.devices=2",
-        pytest.param("hw.sharding=zero2 hw.devices=2", marks=needs_deepspeed),
-        pytest.param("hw.sharding=zero2 hw.devices=2 hw.offload=true", marks=needs_deepspeed),
-    ],
-)
-def test_two_ranks_equal_one(lab, monkeypatch, hardware):
-    from tests.training import test_same_experiment
-
-    monkeypatch.setattr(test_same_experiment, "BATCH", dict.fromkeys(ONLINE, 5))
-    lab = online_lab(lab)
-    cases = [(stage, f"method={method}") for stage in ONLINE for method in ("full", "lora")]
-    for run, case in zip(launched(lab, [*hardware.split(), "hw.micro_batch=2"], cases), cases, strict=True):
-        assert_same(run, alone(lab, *case))
