@@ -1,4 +1,4 @@
-"""A worker that trains several runs in one launch. In the last, its last rank is killed between two updates of step 3."""
+"""A worker that trains several runs in one launch. In the last, a rank is killed between two updates of step 3."""
 
 import os
 import signal

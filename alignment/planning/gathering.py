@@ -54,7 +54,7 @@ def note(step: Step, gathered: int, tokens: int) -> str:
     if gathered >= step.depth:
         return f"Sampling gathers the weights once a step, {held_bytes(step, gathered) / GIB:.1f} GiB on each device."
     streamed = sum(layer_bytes(step)[gathered:]) / GIB
-    source = "host RAM and the other devices" if step.offload else "the other devices"
+    source = "host RAM" if step.offload else "the other devices"
     return (
         f"Sampling keeps {gathered} of {step.depth} layers whole, and gathers the rest from {source} for every token: "
         f"{streamed:.1f} GiB a token, or at least {streamed * tokens:,.0f} GiB for replies of {tokens} tokens. That is "

@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
@@ -46,3 +47,5 @@ class StartingPolicy(TrainerCallback):
             spare = own.clone()
             own.copy_(other)
             other.copy_(spare)
+        if torch.cuda.is_initialized():  # ZeRO-3 gathers on a stream of its own, which does not wait for these copies.
+            torch.cuda.synchronize()

@@ -1,10 +1,18 @@
 """Two ranks, under every strategy, draw the samples and take the steps of one."""
 
+import contextlib
+import itertools
 import json
+from unittest import mock
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, is_deepspeed_zero3_enabled, unset_hf_deepspeed_config
+from transformers.integrations.fsdp import is_fsdp_enabled
 
+from alignment.training import split_sampling, strategy
 from tests import sampling_worker
 from tests.support import plan_of
 from tests.training import test_same_experiment
@@ -68,6 +76,42 @@ def compare(lab, hardware, cases):
     return runs
 
 
+@needs_deepspeed
+def test_a_model_besides_the_policy_is_kept_from_both_ways_of_loading_split(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    for name in ("ACCELERATE_USE_FSDP", "FSDP_CPU_RAM_EFFICIENT_LOADING"):
+        monkeypatch.setenv(name, "True")
+    config = HfDeepSpeedConfig({"zero_optimization": {"stage": 3}})
+    try:
+        with strategy.loading_whole():
+            assert not is_deepspeed_zero3_enabled() and not is_fsdp_enabled()
+        assert config.is_zero3() and is_deepspeed_zero3_enabled() and is_fsdp_enabled()
+    finally:
+        unset_hf_deepspeed_config()
+
+
+@given(st.lists(st.integers(0, 2), max_size=8), st.integers(0, 4))
+def test_a_rank_gathers_the_same_layers_in_the_same_order_whichever_it_calls(calls, rounds_of_others):
+    layers, whole, order, rounds = [torch.nn.Identity() for _ in range(3)], [], [], itertools.count()
+
+    @contextlib.contextmanager
+    def gathered(units):
+        whole.extend(units), order.extend(units)
+        yield
+        whole.clear()
+
+    with (
+        mock.patch.object(split_sampling, "_gathered", gathered),
+        mock.patch.object(torch.distributed, "all_reduce", lambda busy: busy.add_(next(rounds) < rounds_of_others)),
+        split_sampling._Stream({layer: [number] for number, layer in enumerate(layers)}, torch.device("cpu")),
+    ):
+        for number in calls:
+            layers[number](None)
+            assert whole == [number]
+    own = len(calls[:1]) + sum(later <= earlier for earlier, later in itertools.pairwise(calls))
+    assert order == [0, 1, 2] * max(own, rounds_of_others) and not whole
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("sharding", EVERY)
 def test_two_ranks_give_the_samples_and_steps_of_one(online, sharding):
@@ -110,6 +154,16 @@ def test_offloaded_weights_do_too(online, sharding):
     cases = [f"grpo method=qlora {HALF}", f"ppo method=qlora {UPDATES}"]
     cases += [f"grpo method=full {UPDATES}", f"rloo method=lora {STREAMED}"] * (sharding != "fsdp")
     compare(online, f"{sharding} hw.offload=true", cases)
+
+
+@pytest.mark.slow
+@needs_deepspeed
+def test_one_device_samples_from_layers_in_host_ram(online):
+    case = ("grpo", "method=qlora", "loss.beta=1", HALF)
+    [run] = launched(online, ["hw.sharding=zero3", "hw.offload=true"], [case], "tests.sampling_worker")
+    sampling_worker.record(alone := opened(online, *case))
+    assert_same(run, alone)
+    assert seen(run) == seen(alone) and "from host RAM for every token" in plan_of(run).notes[-1]
 
 
 @pytest.mark.slow
