@@ -34,6 +34,7 @@ class Engine:
         self.calls += 1
 
     @torch.no_grad()
+    @loading_whole()  # Under ZeRO-3, transformers would wait for the other rank at every token.
     def generate(self, prompts, sampling_params, use_tqdm):
         settings, results = sampling_params, []
         for number, prompt in enumerate(each["prompt_token_ids"] for each in prompts):

@@ -105,7 +105,7 @@ def build(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, data: Prepared
         if plan.sharding == "zero3":
             gather_in_call(trainer.model.get_output_embeddings())
     for part in trainer.add_parts():
-        _cast_trainable(part, recipe, plan)
+        _cast_trainable(part, recipe, plan, is_part=True)
         # It was not there to be asked, and one with layers of its own may have idle ones.
         if plan.sharding == "ddp" and any(isinstance(layer, PreTrainedModel) for layer in part.modules()):
             trainer.accelerator.ddp_handler.find_unused_parameters = True
@@ -130,17 +130,18 @@ def _may_leave_weights_unused(trainer: StepTrainer) -> bool:
     return not {getattr(node, "variable", None) for node in seen}.issuperset(weights)
 
 
-def _cast_trainable(model: torch.nn.Module, recipe: Recipe, plan: Plan) -> None:
+def _cast_trainable(model: torch.nn.Module, recipe: Recipe, plan: Plan, is_part: bool = False) -> None:
     # TRL rounds the adapters of a quantized model to bf16, in which a small update is no update.
     if recipe.has_frozen_weights and plan.sharding not in ("zero2", "zero3"):
         dtype = torch.float32
-    elif recipe.method_spec.bits == 4 and plan.sharding == "zero3":
+    elif plan.sharding == "zero3" and (is_part or recipe.method_spec.bits == 4):
         # DeepSpeed keeps the fp32 copy itself, and casts nothing in a model that is already split in part.
         dtype = DTYPES[plan.precision]
     else:
         return
     for parameter in trainable(model).values():
-        parameter.data = parameter.data.to(dtype)
+        if not (is_part and hasattr(parameter, "ds_id")):  # One that was split as it loaded keeps its shard's dtype.
+            parameter.data = parameter.data.to(dtype)
 
 
 def _check_head_can_be_gathered(head: torch.nn.Module | None, start: Start) -> None:

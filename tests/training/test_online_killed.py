@@ -28,6 +28,7 @@ ADAPTING = "ppo.kl_target=1e-3 ppo.kl_horizon=24 ppo.value_lr=1e-2"
         "ppo fsdp lora ppo.value=reward online.gathered_layers=1",
         pytest.param("ppo zero2 lora", marks=needs_deepspeed),
         pytest.param("ppo zero3 full ppo.value=reward hw.precision=bf16", marks=needs_deepspeed),
+        pytest.param("ppo zero3 lora hw.precision=bf16 hw.offload=true", marks=needs_deepspeed),
     ],
 )
 def test_a_killed_run_resumes_to_the_same_bits_and_its_checkpoint_exports(lab, case):

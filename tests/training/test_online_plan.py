@@ -143,7 +143,11 @@ def test_on_a_card(lab, stage, sampler):
         ("ppo method=full hw.micro_batch=2 train.global_batch=4 online.epochs=2 ppo.value=reward", "passes of"),
     ],
 )
-def test_the_estimate_is_near_the_tensors_of_a_real_step(lab, tiny, pairs, case, moment):
+def test_the_estimate_is_near_the_tensors_of_a_real_step(lab, tiny, pairs, monkeypatch, case, moment):
+    # Only some processors sample from copies of the weights, which would then set the peak.
+    monkeypatch.setattr("alignment.models.held_weights.onednn_is_faster", lambda: moment == "sampling")
+    if moment != "sampling":
+        monkeypatch.setattr("alignment.planning.online.CPU_COPY_BYTES", 0)
     live = LiveTensors()
 
     class Watch(TrainerCallback):
