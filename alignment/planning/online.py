@@ -140,12 +140,13 @@ def _sharing(step: Step, prompt: int, new: int, group: int) -> Estimate:
     copies = repeated * (
         (max(keys) if step.checkpointing else sum(keys)) * step.compute + shape.hidden_size * step.residual
     )
-    moments = [
-        dataclasses.replace(each, terms=each.terms | {"activations": each.terms["activations"] + copies})
-        if any(word in each.moment for word in ("head", "last layer", "value model"))
-        else each
-        for each in memory.moments(shared)
-    ]
+    if step.value and step.value_shares_prefixes:  # Then its layers are like the policy's.
+        shared = dataclasses.replace(shared, value=dataclasses.replace(step.value, length=shared.length))
+    models = {"head": 1, "last layer": 1, "value model": 1 + step.value_shares_prefixes}
+    moments = []
+    for each in memory.moments(shared):
+        held = copies * sum(count for word, count in models.items() if word in each.moment)
+        moments.append(dataclasses.replace(each, terms=each.terms | {"activations": each.terms["activations"] + held}))
     return max(moments, key=lambda each: each.peak)
 
 

@@ -127,6 +127,7 @@ class Step:
     expands: bool = False  # Whether the checkpoint is stored quantized, and is dequantized as it loads.
     value: "Step | None" = None  # That of a separate value model, on the same micro-batch.
     value_shares_base: bool = False
+    value_shares_prefixes: bool = False
 
     @cached_property
     def anatomy(self) -> Anatomy:

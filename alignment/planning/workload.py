@@ -106,5 +106,6 @@ def build_step(recipe: Recipe, machine: Machine, choice: Choice) -> Step:
     )
     if critic := value.planned(recipe, sharding):
         own = replace(build_step(critic.recipe, machine, choice), sequences=step.sequences)
-        step = replace(step, value=own, value_shares_base=critic.shares_base)
+        fast = settings.shares_prefixes(critic.recipe)
+        step = replace(step, value=own, value_shares_base=critic.shares_base, value_shares_prefixes=fast)
     return replace(step, **methods.step_fields(recipe, compute, machine.world_size // step.world_size))
