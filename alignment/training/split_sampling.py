@@ -9,7 +9,7 @@ A rank that has finished, or never had a prompt, only hands out its shards.
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -22,7 +22,7 @@ from alignment.models.speed import unwrap_adapter
 from alignment.models.value import without_values
 from alignment.training import strategy, trl_private
 
-Unit = FSDPModule | nn.Parameter  # What is gathered at once: by FSDP, and by ZeRO-3.
+Unit: TypeAlias = FSDPModule | nn.Parameter  # What is gathered at once: by FSDP, and by ZeRO-3.
 
 
 @contextlib.contextmanager
