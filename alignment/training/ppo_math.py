@@ -14,6 +14,7 @@ from torch import Tensor
 from alignment.recipe.ppo_schema import Ppo
 
 _EPSILON = 1e-8  # Under a variance.
+_ROUNDING = 1e-12
 _LARGEST_KL_ERROR = 0.2  # Of Ziegler et al. (2019), whose controller this is.
 
 
@@ -40,7 +41,8 @@ def targets(scores: np.ndarray, penalties: np.ndarray, values: np.ndarray, lengt
     if ppo.whiten_rewards:
         rewards = (whitened(rewards, is_state) + rewards[is_state].mean()) * is_state
     errors = rewards + ppo.gamma * np.pad(values[:, 1:], ((0, 0), (0, 1))) - values
-    advantages = errors.copy()
+    # Where every reward is the expected one, whitening and Adam would blow rounding up into an update.
+    advantages = errors * (np.abs(errors) > _ROUNDING * np.abs(values))
     for place in reversed(places[:-1]):
         advantages[:, place] += ppo.gamma * ppo.lam * advantages[:, place + 1]
     returns = advantages + values

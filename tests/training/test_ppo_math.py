@@ -41,3 +41,12 @@ def test_advantages_are_whitened_over_the_step_in_any_order_and_whatever_the_pad
 def test_a_lone_token_has_no_advantage():
     targets = ppo_math.targets(np.ones(1), np.zeros((1, 1)), np.zeros((1, 1)), np.ones(1, int), Ppo())
     assert (targets.advantages.tolist(), targets.returns.tolist(), targets.explained_variance) == ([[0]], [[1]], 0)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_equal_rewards_give_no_advantage_at_all_from_the_starting_values(seed):
+    scores, penalties, _, lengths = rollout(seed)
+    scores, zeros = np.full_like(scores, scores[0]), np.zeros_like(penalties)
+    values = zeros + ppo_math.shortfall(scores, zeros, zeros, lengths, Ppo())
+    targets = ppo_math.targets(scores, zeros, values, lengths, Ppo())
+    assert not targets.advantages.any() and targets.returns[0, 0] == values[0, 0]
