@@ -163,7 +163,8 @@ def test_one_device_samples_from_layers_in_host_ram(online):
     [run] = launched(online, ["hw.sharding=zero3", "hw.offload=true"], [case], "tests.sampling_worker")
     sampling_worker.record(alone := opened(online, *case))
     assert_same(run, alone)
-    assert seen(run) == seen(alone) and "from host RAM for every token" in plan_of(run).notes[-1]
+    assert seen(run) == [seen(alone)[0] | {"stray": 0}]
+    assert "from host RAM for every token" in plan_of(run).notes[-1]
 
 
 @pytest.mark.slow
