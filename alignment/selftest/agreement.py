@@ -60,7 +60,7 @@ def request_for(bench: Bench, check: Check) -> Request:
         "loss.beta=0.1",
     ]
     if online:
-        keys += [f"online.reward={synthetic.__name__}:reward", "online.samples_per_prompt=4"]
+        keys += [f"online.reward={synthetic.__name__}:reward", f"online.samples_per_prompt={synthetic.SAMPLES}"]
         keys += [f"online.max_new_tokens={length // 32}"]
     return bench.request(check, synthetic.drawn_lengths(check.lengths, ROWS, length), *keys)
 

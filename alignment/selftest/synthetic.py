@@ -21,6 +21,7 @@ from alignment.recipe.shape import Shape, config_of
 # Each letter is one token, so a text has exactly the length that it is given.
 _LETTERS = [chr(0x4E00 + number) for number in range(2000)]
 _LATIN = f"{string.ascii_lowercase} ,."  # For the text of the run's own self-check.
+SAMPLES = 4  # To each prompt, in an online stage.
 _SPECIAL = ("<s>", "</s>", "<unk>", "<pad>")
 _VOCABULARY = 2048
 _INDEX = "model.safetensors.index.json"  # Written last.
@@ -85,8 +86,8 @@ def write_pairs(file: Path, lengths: np.ndarray) -> None:
 
 
 def reward(completions: list[str]) -> list[float]:
-    """By a sample's place, since rounding may change its text. A prompt's samples are adjacent, and get unlike ones."""
-    return [float(place % 3) for place in range(len(completions))]
+    """By a sample's place among its prompt's, which neither rounding nor the number of ranks can change."""
+    return [float(place % SAMPLES % 3) for place in range(len(completions))]
 
 
 def write_tokenizer(folder: Path) -> None:
