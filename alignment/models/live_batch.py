@@ -60,7 +60,7 @@ class LiveBatch:
             self.keep([])
             self._mask_width = longest
             logits = self.add([Group((0,), 1, 1)])
-        states = self.states.tensors() if self.states else []
+        states = self.states.tensors() if self.states else list[Any]()
         self.row_bytes = LOGIT_BYTES * logits.shape[-1] + sum(table[name].nbytes for table, name in states)
         self.keep([])
 

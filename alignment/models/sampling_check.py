@@ -67,7 +67,7 @@ def _error(model: PreTrainedModel, pads: bool, shares: bool) -> float:
         found |= zip(texts, batch.step([text[-1] for text in texts]), strict=True)
     if len(batch.states.tensors() if batch.states else ()) < len(recurrent.mixers(model)):
         raise Unserved("its recurrent layers keep their states elsewhere than in the cache")
-    expected = {}
+    expected: dict[tuple[int, ...], Tensor] = {}
     for text in sorted(found.keys() - {text[:-1] for text in found}):  # Each row as it ended.
         own = model(input_ids=torch.tensor([text], device=model.device), use_cache=True).logits[0]
         expected |= {text[: place + 1]: logits for place, logits in enumerate(own)}
