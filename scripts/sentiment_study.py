@@ -187,14 +187,21 @@ def plot(runs: dict[str, Any], file: Path) -> None:
     for stage, (colour, _) in STYLES.items():
         own = sorted((kl["value"], score["value"]) for name, (kl, score) in points.items() if name.startswith(stage))
         if len(own) > 1:
-            axes.plot(*zip((0, start), *own, strict=True), color=colour, linewidth=1)
+            axes.plot(*zip(*own, strict=True), color=colour, linewidth=1)
     axes.plot(0, start, "o", color="0.3")
     axes.annotate("SFT", (0, start), (7, -4), textcoords="offset points")
     for name, (kl, score) in points.items():
         colour, marker = STYLES[name.partition("-")[0]]
         across, up = ([[abs(end - each["value"])] for end in each["interval"]] for each in (kl, score))
-        axes.errorbar(kl["value"], score["value"], up, across, marker, color=colour, elinewidth=0.7)
-        axes.annotate(label(name), (kl["value"], score["value"]), (7, -14), textcoords="offset points", color=colour)
+        stage, _, beta = name.partition("-")
+        legend = None if stage.upper() in axes.get_legend_handles_labels()[1] else stage.upper()
+        axes.errorbar(kl["value"], score["value"], up, across, marker, color=colour, elinewidth=0.7, label=legend)
+        if beta:
+            # DPO's points are the upper ones.
+            offset, side = ((-4, 9), "right") if stage == "dpo" else ((4, -15), "left")
+            style = {"textcoords": "offset points", "ha": side, "fontsize": "small", "color": colour}
+            axes.annotate(f"beta {beta}", (kl["value"], score["value"]), offset, **style)
+    axes.legend(loc="lower right", frameon=False)
     axes.set(xlabel="KL from the SFT model, nats a continuation", ylabel="Reward: mean probability of positive")
     axes.margins(0.1)
     axes.spines[["top", "right"]].set_visible(False)
