@@ -92,7 +92,7 @@ def _nucleus(logits: Tensor, top_p: float) -> Tensor:
     """On a CPU, torch's sort of a row takes as long as a small model's forward pass. NumPy's leaves the indices out."""
     if not logits.is_cpu:
         return TopPLogitsWarper(top_p)(None, logits)
-    rising = torch.from_numpy(np.sort(logits.detach().numpy()))
+    rising = torch.from_numpy(np.sort(logits.detach().contiguous().numpy()))
     cut = (rising.softmax(-1).cumsum(-1)[:, :-1] <= 1 - top_p).sum(-1, keepdim=True)
     least = rising.gather(-1, cut)
     tied = logits == least  # The first of these go too, if the cut falls among them.

@@ -67,7 +67,10 @@ def _check_keys(values: dict[str, Any], section: type, prefix: str) -> None:
                 name, value = next(iter(value.items()))
                 key += f".{name}"
             same_ending = [known for known in all_keys() if known.rpartition(".")[2] == name]
-            hint = f"Did you mean '{same_ending[0]}'?" if len(same_ending) == 1 else suggest(key, all_keys())
+            # A key of the section that was typed goes before one of the same name elsewhere.
+            alike = [known for known in all_keys() if known.startswith(f"{key}_")] if prefix else []
+            near = alike if len(alike) == 1 else same_ending
+            hint = f"Did you mean '{near[0]}'?" if len(near) == 1 else suggest(key, all_keys())
             raise UserError(
                 f"There is no key '{key}'. {hint if hint.startswith('Did') else 'See docs/recipe-keys.md.'}"
             )

@@ -335,7 +335,8 @@ def test_every_message_that_suggests_an_override_has_a_case(refusal):
     patterns = [
         (file.name, pattern)
         for file in [*root.glob("data/*.py"), root / "recipe/data_schema.py"]
-        if file.name != "validation_rows.py"  # Training raises those, and test_validation_rows.py has them.
+        # Training raises those, and test_validation_rows.py and test_online_rewards.py have them.
+        if file.name not in ("validation_rows.py", "gold.py")
         for pattern in suggestions(ast.parse(file.read_text(encoding="utf-8")))
     ]
     assert len(patterns) > 30

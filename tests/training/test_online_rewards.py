@@ -175,6 +175,14 @@ def test_data_without_a_gold_answer_is_refused_before_training(online, file):
         assert not (online.folder / "run").exists()
 
 
+def test_the_column_that_the_refusal_says_to_name_is_taken(online):
+    online.data = online.folder / "sums.csv"
+    online.data.write_text("prompt,tally\n" + "".join(f"{n}+{n}?,{2 * n}\n" for n in range(4)))
+    with pytest.raises(UserError, match="data.columns.completion=NAME"):
+        online.opened("grpo", "online.reward=answer")
+    assert online.opened("grpo", "online.reward=answer", "data.columns.completion=tally").exists()
+
+
 @slow
 def test_a_reward_that_never_applies_stops_the_run(online, file):
     with pytest.raises(RunFailed, match="returned None for all"):
