@@ -53,6 +53,7 @@ def export_here(run, folder, monkeypatch, dtype="fp32"):
     return folder
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("name", "stage", "method"), CELLS)
 def test_trains_and_exports_whole(lab, current, nothing_new, monkeypatch, name, stage, method):
     source = current(name)

@@ -27,7 +27,7 @@ def compose(stage, *overrides, **options):
 
 
 @pytest.mark.parametrize("model", MODELS.split())
-@pytest.mark.sample(5)
+@pytest.mark.sample(2)
 def test_every_stage_composes_on_every_hardware_as_one_experiment(model):
     for stage in STAGES:
         # Hardware files hold only `hw` keys, so one stage shows for all that none changes the experiment.

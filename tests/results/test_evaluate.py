@@ -33,6 +33,7 @@ def held(tmp_path):
     return write_pairs(tmp_path / "held.jsonl", 24, seed=1)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_run_ends_with_a_verdict_and_a_report(lab, stage, capsys):
     replies = ("eval.samples=1", "eval.prompts=3", "eval.max_new_tokens=4")

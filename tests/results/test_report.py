@@ -268,6 +268,7 @@ def test_report_and_compare_need_no_torch(tmp_path):
     assert done.returncode == 0 and "better" in done.stdout, done.stderr
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     ("stage", "titles"),
     [

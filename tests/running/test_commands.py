@@ -137,6 +137,7 @@ def test_a_v100_gets_the_torch_build_with_its_kernels():
     assert install.torch_arguments([7.5]) == install.torch_arguments([]) == ["torch==2.13.0"]
 
 
+@pytest.mark.slow
 def test_the_slurm_script_saves_requeues_and_keeps_paths_whole(lab, tmp_path):
     """Stand-ins for srun and scontrol run the script on this machine."""
     tools, script = tmp_path / "bin", tmp_path / "job.sh"

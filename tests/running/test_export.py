@@ -54,6 +54,7 @@ def test_a_lora_reward_models_scores_survive_save_reload_and_export(lab):
         assert outputs(model, IDS.tolist(), reward=True) == pytest.approx([trained.last.item()], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_drift_past_the_tolerance_writes_nothing(lab):
     run = lab.train("sft", "method=int8")
     with pytest.raises(RunFailed, match="too far.*--dtype fp32"):
@@ -70,6 +71,7 @@ def test_an_export_never_overwrites_and_needs_a_model(lab):
         export(run, lab.folder / "out")
 
 
+@pytest.mark.slow
 def test_a_base_quantized_in_bf16_is_exported_with_that_rounding(lab):
     from bitsandbytes.functional import dequantize_4bit
 

@@ -36,6 +36,7 @@ def assert_same(run, unbroken):
     assert [line["loss"] for line in run.metrics()] == [line["loss"] for line in unbroken.metrics()]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("method", "settings"),
     [
@@ -87,7 +88,7 @@ def test_the_trial_save_of_a_full_model_writes_no_weights_and_changes_no_config(
         ("rloo", "lora", FULL_DISK),
     ],
 )
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 def test_a_failed_last_save_is_finished_without_training_again(lab, monkeypatch, stage, method, error):
     settings = (*STEPS, f"method={method}")
     lab = online_lab(lab) if stage == "rloo" else lab

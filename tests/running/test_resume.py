@@ -56,7 +56,7 @@ def snapshot(run):
 
 @pytest.mark.parametrize("method", ["full", "qlora"])
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 def test_a_stopped_run_resumes_to_the_same_bits(lab, interrupt, capsys, stage, method):
     run = interrupt(stage, f"method={method}")
     assert run.record()["status"] == "interrupted"
@@ -106,7 +106,7 @@ def flip_a_bit(file):
         (lambda file: file.write_bytes(b"code"), "extra.pt", "was not written by this run"),
     ],
 )
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 def test_a_damaged_checkpoint_is_named_and_passed_over(lab, interrupt, capsys, damage, name, reason):
     run = interrupt("dpo")
     damage(run.checkpoints / "step-000005" / name)

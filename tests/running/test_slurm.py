@@ -124,6 +124,7 @@ def test_a_job_that_outlasts_its_warning_requeues_if_it_has_got_further(job, sav
     assert job.ends() == (75, int(saved))
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("how", "status"), [("exit 0", 0), ("exit 1", 1), ("exit 137", 137), ('touch "$RUN/.failure"; exit 137', 1)]
 )

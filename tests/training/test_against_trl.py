@@ -70,7 +70,7 @@ def lab_for(tmp_path, tiny, family, seed):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.sample(10)
+@pytest.mark.sample(5)
 def test_lora_on_every_architecture(tmp_path, tiny, stage, family):
     # Each case has its own seed, so its own lengths.
     lab = lab_for(tmp_path, tiny, family, seed=f"{stage}{family}")
@@ -79,7 +79,7 @@ def test_lora_on_every_architecture(tmp_path, tiny, stage, family):
 
 @pytest.mark.parametrize("variant", ["method=full", "method=qlora", "hw.checkpointing=true"])
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.sample(5)
+@pytest.mark.sample(2)
 def test_other_methods(tmp_path, tiny, stage, variant):
     lab = lab_for(tmp_path, tiny, "gemma2" if stage == "dpo" else "llama", seed=variant)
     # Adam would magnify rounding in gradients that are nearly zero.

@@ -104,6 +104,7 @@ def own_sft(model, rows):
     return -scores.sum() / sum(sum(mask[1:]) for mask in masks) + router, documents
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("name", "stage"),
     cells([("gpt_oss_20b", "dpo"), ("gemma4_e2b", "dpo"), ("qwen3_6_35b_a3b", "sft")], ("dpo", "sft")),

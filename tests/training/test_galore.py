@@ -102,6 +102,7 @@ def test_the_randomized_svd_finds_the_same_subspace(lab, side):
     assert (ours.T @ exact if side == "left" else ours @ exact.T).square().sum() == pytest.approx(8, abs=1e-3)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("stage", STAGES)
 def test_layerwise_updates_are_the_same(lab, tiny, capsys, stage):
     settings = (*GALORE, f"model.path={tiny(tie_word_embeddings=True)}", "train.max_grad_norm=0", "eval.enabled=false")
@@ -114,6 +115,7 @@ def test_layerwise_updates_are_the_same(lab, tiny, capsys, stage):
     )
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "form",
     [

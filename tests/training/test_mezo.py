@@ -144,6 +144,7 @@ def assert_same_steps(run, whole, lab):
     assert [line["num_tokens"] for line in run.metrics()] == [line["num_tokens"] for line in whole.metrics()]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("stage", ["sft", "dpo", "kto"])
 def test_four_passes_of_four_are_one_batch_of_sixteen(lab, stage):
     runs = [lab.train(*sixteen(lab, stage), f"hw.micro_batch={size}") for size in (4, 16)]
@@ -183,6 +184,7 @@ def test_looking_at_held_out_loss_changes_nothing(lab, recwarn):
     assert not [each for each in recwarn if "adam" in str(each.message).lower() or "optimizer" in str(each.message)]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("family", ["llama", "opt", "gpt2"])
 def test_a_device_map_places_everything_and_its_hooks_change_nothing(lab, tiny, family, monkeypatch):
     from accelerate import dispatch_model

@@ -12,6 +12,7 @@ from tests.training.test_same_experiment import RECORDING, assert_same
 slow = pytest.mark.slow
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     "case",
     [

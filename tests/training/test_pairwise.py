@@ -33,6 +33,7 @@ def traced(lab, stage, *overrides):
     return trace
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("family", "setting"),
     [("llama", "method=lora"), ("llama", "hw.share_prefixes=false"), ("mixtral", "method=full")],

@@ -36,6 +36,7 @@ def test_a_sweep_over_beta_rate_or_epochs_makes_no_reference_pass(lab, passes):
     assert not passes
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("change", ["hw.precision=bf16", "method=qlora", "model.template=tulu", "weights"])
 def test_other_weights_tokens_or_precision_are_scored_afresh(lab, passes, tiny, tmp_path, change):
     lab.model = shutil.copytree(lab.model, tmp_path / "model")

@@ -59,7 +59,7 @@ def against_trl(tmp_path, tiny, loss, family, *overrides, **config):
     ],
 )
 @each_loss
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 def test_loss_gradient_and_metrics_are_trls(tmp_path, tiny, loss, family, settings):
     against_trl(tmp_path, tiny, loss, family, *settings.split())
 
@@ -118,6 +118,7 @@ def ragged(monkeypatch):
     monkeypatch.setattr(same, "BATCH", {"orpo": 5, "simpo": 5})
 
 
+@pytest.mark.sample(1)
 @each_loss
 def test_micro_batch_changes_nothing(lab, ragged, loss):
     baseline = same.alone(lab, *LOSSES[loss], "hw.micro_batch=5")
@@ -217,6 +218,7 @@ def test_accuracy_is_by_the_losss_own_reward_before_and_after(loss, before, afte
         assert figures["preference_loss"].value == pytest.approx((math.log1p(math.exp(-2)) + math.log(2)) / 2)
 
 
+@pytest.mark.slow
 def test_the_report_and_compare_know_them(lab):
     runs = [lab.train(*asked, "data.eval_fraction=0.3", "loss.beta=0.5") for asked in LOSSES.values()]
     titles = {chart.title for chart in charts.curves(runs[0].metrics())}

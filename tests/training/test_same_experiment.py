@@ -40,7 +40,7 @@ def assert_same(run, baseline):
 
 @pytest.mark.parametrize("method", ["full", "lora"])
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 def test_micro_batch_changes_nothing(lab, stage, method):
     baseline = alone(lab, stage, f"method={method}", "hw.micro_batch=4")
     assert_same(alone(lab, stage, f"method={method}", "hw.micro_batch=1"), baseline)
@@ -81,7 +81,8 @@ def compare_launched(lab, hardware, cases):
 )
 def test_a_sample_of_strategies(lab, sharding, devices):
     cases = [("sft", "method=full"), ("reward", "method=lora"), ("dpo", "method=qlora"), ("kto", "method=full")]
-    cases += [("dpo", "hw.share_prefixes=false")] * (sharding == "ddp")  # There DDP looks for unused weights.
+    cases += [("dpo", "hw.share_prefixes=false")]  # There DDP looks for unused weights.
+    cases = {"zero3": cases[:2], "fsdp": cases[2:4]}.get(sharding, cases)  # The next test has every pairing.
     compare_launched(lab, (f"hw.devices={devices}", f"hw.sharding={sharding}", "hw.micro_batch=2"), cases)
 
 

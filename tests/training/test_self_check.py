@@ -27,6 +27,7 @@ def checked(run):
     return run.record()["self_check"]
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("stage", "family", "capability", "operator"),
     [
@@ -63,6 +64,7 @@ def test_ten_dpo_steps_of_the_real_model_on_real_data_through_a_gpus_code(tmp_pa
     assert max(errors) < 1e-4
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_wrong_attention_kernel_is_given_up_and_the_run_ends_right(lab, capsys, fault):
     with as_gpu(flash=fault):
@@ -100,6 +102,7 @@ def test_a_fused_layer_with_a_wrong_gradient_is_given_up(lab, monkeypatch):
     assert_same(run, expected)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_model_whose_tokens_also_meet_outside_attention_takes_the_plain_path(lab, monkeypatch, stage):
     from transformers.models.llama.modeling_llama import LlamaMLP

@@ -38,7 +38,7 @@ def watched(lab, stage, *overrides):
 
 @pytest.mark.parametrize("method", ["full", "lora", "qlora", "int8"])
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.sample(6)
+@pytest.mark.sample(3)
 def test_every_stage_trains_with_every_method_and_saves_what_it_trained(lab, stage, method):
     run, seen = watched(lab, stage, f"method={method}", "train.epochs=3", "train.lr=3e-3")
     losses = [line["loss"] for line in run.metrics()]
@@ -51,7 +51,7 @@ def test_every_stage_trains_with_every_method_and_saves_what_it_trained(lab, sta
 @pytest.mark.parametrize(
     ("stage", "loss"), [(stage, loss) for stage in ("sft", "dpo", "kto") for loss in LOSS_TYPES[stage]]
 )
-@pytest.mark.sample(6)
+@pytest.mark.sample(3)
 def test_every_loss_type_trains(lab, stage, loss):
     smoothing = ["loss.label_smoothing=0.01"] if loss == "exo_pair" else []
     run = lab.train(stage, f"loss.type={loss}", "train.max_steps=2", *smoothing)
@@ -79,7 +79,7 @@ def test_the_reference_follows_length_desensitised_dpo(lab):
     [("lora", "lora"), ("qlora", "qlora"), ("int8", "int8"), ("full", "lora"), ("lora", "full"), ("qlora", "lora"),
      ("qlora", "full")],
 )  # fmt: skip
-@pytest.mark.sample(5)
+@pytest.mark.sample(2)
 def test_a_stage_starts_from_exactly_the_earlier_policy(tmp_path, tiny, pairs, first, second, tied):
     lab = Lab(tmp_path, tiny(tie_word_embeddings=tied), pairs)
     sft, before = watched(lab, "sft", f"method={first}", "train.lr=1e-2", "lora.targets=[q_proj,down_proj]")

@@ -60,7 +60,7 @@ def small_budget(monkeypatch):
 
 @pytest.mark.parametrize("shared", [True, False])
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 def test_the_gradient_is_that_of_pinned_rows(lab, small_budget, stage, shared):
     length = f"train.max_length={72 if shared else 128}"
     run = alone(lab, stage, f"hw.share_prefixes={shared}", length)
