@@ -10,10 +10,11 @@ from alignment import api
 from alignment.errors import RunFailed, UserError
 from alignment.models.sharded import trainable
 from alignment.models.speed import unwrap_adapter
-from alignment.models.tiny import tiny_model, tiny_tokenizer
+from alignment.models.tiny import cached_tiny_form, tiny_model, tiny_tokenizer
 from alignment.models.value import is_value_weight
 from alignment.recipe.compose import Request
 from alignment.recipe.identity import experiment_id
+from alignment.recipe.shape import config_of
 from alignment.running.worker import work
 from scripts import record_ppo_reference
 from tests.running.test_resume import assert_identical
@@ -102,6 +103,18 @@ def test_a_separate_value_models_gradient_does_not_depend_on_the_micro_batch_or_
     )
     for run in others:
         assert_same(run, first)
+
+
+@slow
+@pytest.mark.parametrize("model", ["qwen3_5_0_8b", "gpt_oss_20b"])
+def test_a_separate_value_model_follows_the_policys_fast_path_on_recurrent_layers_and_experts(online, model):
+    shape = Request("ppo", [f"model={model}"]).compose("lora").model.shape
+    online.model = cached_tiny_form(config_of(shape))
+    reward = online.train("reward", "online.reward=null", "train.lr=1e-2")
+    settings = (f"online.reward={reward.folder}", "ppo.value=reward", "online.epochs=2", "trl.router_aux_loss_coef=0.0")
+    fast, plain = (alone(online, "ppo", *settings, f"hw.share_prefixes={each}") for each in ("true", "false"))
+    assert fast.record()["fast_path"]
+    assert_same(fast, plain)
 
 
 @pytest.mark.parametrize("value", ["head", pytest.param("reward", marks=slow)])
