@@ -4,7 +4,6 @@ from alignment.data.tokenizer import Chat, read_tokenizer
 from alignment.errors import UserError
 from alignment.judging.specs import find_network
 from alignment.recipe.origin import Origin
-from alignment.recipe.rewards import rewards_of
 from alignment.recipe.schema import Recipe
 from alignment.recipe.value import value_source
 
@@ -12,12 +11,10 @@ _CURE = "Use ppo.value=head, or a run of `alignment reward` that began from this
 
 
 def value_origin(recipe: Recipe, chat: Chat) -> Origin:
-    spec = value_source(recipe)
-    reward = next(each for each in rewards_of(recipe) if each.spec == spec)
-    network, start = (
-        find_network(reward.spec, reward.label, "online.reward", dict(recipe.commits)),
-        f"ppo.value=reward cannot start from {spec}",
-    )
+    reward = value_source(recipe)
+    assert reward is not None, "a recipe without one is refused before it gets here"
+    network = find_network(reward.spec, reward.label, "online.reward", dict(recipe.commits))
+    start = f"ppo.value=reward cannot start from {reward.spec}"
     if network.output is not None:
         raise UserError(f"{start}, which gives the probabilities of labels and not one score. {_CURE}")
     theirs = read_tokenizer(*network.origin.tokenizer_source()).get_vocab()

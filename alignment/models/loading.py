@@ -85,7 +85,7 @@ def load_start(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, training:
     quantization = base_quantization(recipe, origin, plan.precision)
     method = recipe.method_spec
     stays_quantized = method.bits is not None
-    if quantization and not stays_quantized and plan.sharding in ("zero3", "fsdp") and training:
+    if quantization and not stays_quantized and plan.splits_weights and training:
         raise UserError(
             f"method={recipe.method} would dequantize the earlier run's base, which {plan.sharding} cannot do while "
             "it loads. Run `alignment export` on that run, and start from the result."
@@ -107,7 +107,7 @@ def load_start(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, training:
     elif placed and len(placed.layers_per_card) > 1:
         options["device_map"] = _split_over_cards(config, recipe, list(placed.layers_per_card))
     source, revision = locate_weights(origin.base, origin.revision)
-    split = training and method.bits == 4 and plan.sharding in ("zero3", "fsdp")
+    split = training and method.bits == 4 and plan.splits_weights
     through = _card(0) if placed and placed.offloaded else None
     rounding = quantizing(quantization, config, DTYPES[plan.precision], plan, split, through)
     with _explained(origin.base), rounding as quantized:
@@ -133,7 +133,7 @@ def load_start(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, training:
     earlier = _earlier_adapter(model, origin)
     trains_dora = training and recipe.lora.use_dora
     if recipe.uses_adapter and (earlier.magnitudes or trains_dora):
-        if training and not trains_dora and plan.sharding in ("zero3", "fsdp"):
+        if training and not trains_dora and plan.splits_weights:
             raise UserError(f"hw.sharding={plan.sharding} cannot run: {LORA_AFTER_DORA}.")
         earlier.measure(model, from_main=training and plan.sharding == "fsdp")
     earlier.attach(model, merge=not recipe.uses_adapter, dtype=DTYPES[plan.precision])
@@ -205,7 +205,7 @@ def _attention(config: Any, plan: Plan, fast: bool) -> str | None:
 
 
 def _placement(plan: Plan, training: bool) -> dict[str, Any]:
-    if training and plan.sharding in ("zero3", "fsdp"):
+    if training and plan.splits_weights:
         return {}
     if plan.device == "cpu":
         return {"device_map": "cpu"}

@@ -23,7 +23,8 @@ class ValuePlan:
 def planned(recipe: Recipe, sharding: str) -> ValuePlan | None:
     if not is_separate(recipe):
         return None
-    source, own = value_source(recipe), replace(recipe, stage="reward", output_dir=None)
+    reward, own = value_source(recipe), replace(recipe, stage="reward", output_dir=None)
+    source = reward.spec if reward else None
     origin = source and (_reached if Path(source).expanduser().exists() else _reached_on_hub)(source)
     if not origin:
         return ValuePlan(own, may_share_base(recipe, sharding), is_known=False)

@@ -52,18 +52,18 @@ def check_recipe(recipe: Recipe) -> None:
         )
 
 
-def _one_of(key: str, value: Any, known: Sequence[str]) -> None:
+def one_of(key: str, value: Any, known: Sequence[str]) -> None:
     if value not in known:
         raise UserError(f"There is no {key}={value}. {suggest(str(value), known)}")
 
 
 def _check_choices(recipe: Recipe) -> None:
-    _one_of("method", recipe.method, [AUTO, *METHODS])
-    _one_of("train.schedule", recipe.train.schedule, trl_names.SCHEDULES)
-    _one_of("train.optimizer", recipe.train.optimizer, ["adamw", *trl_names.OPTIMIZERS])
-    _one_of("quant.type", recipe.quant.type, ["nf4", "fp4"])
+    one_of("method", recipe.method, [AUTO, *METHODS])
+    one_of("train.schedule", recipe.train.schedule, trl_names.SCHEDULES)
+    one_of("train.optimizer", recipe.train.optimizer, ["adamw", *trl_names.OPTIMIZERS])
+    one_of("quant.type", recipe.quant.type, ["nf4", "fp4"])
     for name in listed(recipe.report_to):
-        _one_of("report_to", name, ["tensorboard", "wandb"])
+        one_of("report_to", name, ["tensorboard", "wandb"])
 
 
 def _check_numbers(recipe: Recipe) -> None:
@@ -96,7 +96,7 @@ def _check_loss(recipe: Recipe) -> None:
                 f"{stage.name} has no loss.type={name}. That is `alignment {other} loss.type={name}`. For "
                 f"{stage.name}, choose from: {', '.join(stage.losses)}."
             )
-        _one_of("loss.type", name, stage.losses)
+        one_of("loss.type", name, stage.losses)
     if len(types) > 1 and not stage.combines_losses:
         raise UserError(f"Only dpo combines several losses. Give {recipe.stage} one loss.type.")
     if loss.weights is not None and (not stage.combines_losses or len(loss.weights) != len(types)):

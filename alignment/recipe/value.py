@@ -1,7 +1,7 @@
 """Where a separate value model starts. Nothing here loads weights."""
 
 from alignment.errors import UserError
-from alignment.recipe.rewards import names_function, rewards_of
+from alignment.recipe.rewards import Reward, names_function, rewards_of
 from alignment.recipe.schema import Recipe
 
 
@@ -15,11 +15,11 @@ def starts_as_the_reward(recipe: Recipe) -> bool:
     return is_separate(recipe) and [each.weight for each in rewards_of(recipe) if each.weight] == [1]
 
 
-def value_source(recipe: Recipe) -> str | None:
+def value_source(recipe: Recipe) -> Reward | None:
     """The first model among the rewards. None while no reward is named, as a plan allows."""
-    specs = [reward.spec for reward in rewards_of(recipe)]
-    models = [spec for spec in specs if not names_function(spec)]
-    if specs and not models:
+    rewards = rewards_of(recipe)
+    models = [each for each in rewards if not names_function(each.spec)]
+    if rewards and not models:
         raise UserError(
             "ppo.value=reward starts from a reward model, and online.reward names only functions. Add a run of "
             "`alignment reward` to it, or use ppo.value=head."

@@ -1,20 +1,17 @@
-from alignment.errors import UserError, suggest
-from alignment.recipe.checks import above_zero
+from alignment.errors import UserError
+from alignment.recipe.checks import above_zero, one_of
 from alignment.recipe.ppo_schema import Ppo
 from alignment.recipe.schema import Recipe
 from alignment.specs import Rows
 from alignment.stages.online import MEASURED, SHARED_TRL_FIELDS, Online
-
-_CHOICES = {"value": ("head", "reward"), "kl_estimator": ("k1", "k3")}
 
 
 class _Ppo(Online):
     def check(self, recipe: Recipe) -> None:
         super().check(recipe)
         ppo = recipe.ppo
-        for name, known in _CHOICES.items():
-            if (value := getattr(ppo, name)) not in known:
-                raise UserError(f"There is no ppo.{name}={value}. {suggest(value, known)}")
+        one_of("ppo.value", ppo.value, ["head", "reward"])
+        one_of("ppo.kl_estimator", ppo.kl_estimator, ["k1", "k3"])
         above_zero("ppo", ppo, "value_lr", "value_weight", "value_clip", "kl_target", "kl_horizon")
         for name in ("gamma", "lam"):
             if not 0 <= (value := getattr(ppo, name)) <= 1:

@@ -190,7 +190,7 @@ def begin_step(trainer: Any) -> None:
 
 def ends_no_step(trainer: Any) -> None:
     """For a micro-batch outside Trainer's loop, which sets this flag before each of its own."""
-    trainer.accelerator.sync_gradients = False
+    ends_update(trainer, False)
 
 
 def ends_update(trainer: Any, ends: bool) -> None:

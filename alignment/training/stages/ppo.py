@@ -131,7 +131,7 @@ class Ppo(OnlineTrainer, trl_private.GivenSamples, RLOOTrainer):
     def loss_of(
         self, samples: list[Sample], output: Any, trained: Tensor, totals: dict[str, int]
     ) -> tuple[Tensor, dict[str, float]]:
-        ppo, online = self.recipe.ppo, self.recipe.online
+        ppo = self.recipe.ppo
 
         def table(name: str, like: Tensor) -> tuple[Tensor, Tensor]:
             """The samples' lists of that name, and where they have an entry."""
@@ -142,8 +142,7 @@ class Ppo(OnlineTrainer, trl_private.GivenSamples, RLOOTrainer):
         log_probs, values = output.log_probs.float(), output.state_values
         (advantages, is_token), (returns, is_state) = table("token_advantages", log_probs), table("returns", values)
         log_ratios = (log_probs - table("old", log_probs)[0]).masked_fill(~is_token, 0)
-        low = self.args.epsilon
-        policy, policy_clipped = ppo_math.policy_losses(log_ratios, advantages, low, online.clip_high or low)
+        policy, policy_clipped = ppo_math.policy_losses(log_ratios, advantages, self.epsilon_low, self.epsilon_high)
         value, value_clipped = ppo_math.value_losses(values, table("values", values)[0], returns, ppo.value_clip)
         tokens, states = is_token.sum().clamp(min=1), is_state.sum().clamp(min=1)
         # The two losses are means over different things, and the micro-batch is weighted by its tokens.
