@@ -9,6 +9,7 @@ from alignment.recipe import trl_names, trl_values
 from alignment.recipe.data_schema import check_data
 from alignment.recipe.eval_schema import check_eval
 from alignment.recipe.hardware_schema import check_hardware
+from alignment.recipe.image_schema import check_images
 from alignment.recipe.rewards import check_rewards
 from alignment.recipe.schema import Recipe, listed
 from alignment.recipe.validation import check_validation
@@ -34,6 +35,7 @@ def check_recipe(recipe: Recipe) -> None:
     check_data(recipe.data)
     check_hardware(recipe.hw)
     check_eval(recipe.eval)
+    check_images(recipe.images)
     check_method(recipe)
     check_online(recipe)
     check_validation(recipe)

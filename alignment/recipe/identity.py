@@ -14,7 +14,8 @@ _INCIDENTAL = (
     "hw", "hub", "eval", "report_to", "output_dir", "size", "model.name", "model.shape", "model.trust_remote_code",
     "train.log_steps", "train.save_steps", "train.save_minutes", "train.keep_checkpoints", "published", "commits",
     "online.accept_changed_reward", "online.vllm", "online.vllm_memory", "online.vllm_url", "train.keep_models",
-    "online.gathered_layers",
+    "online.gathered_layers", "images.max_pixels", "images.download", "images.cache_gib", "images.per_row",
+    "images.size",
 )  # fmt: skip
 # Incidental too, unless validation chooses the model.
 _OF_VALIDATION = ("train.eval_steps", "train.eval_rows", "mezo.eval_steps")

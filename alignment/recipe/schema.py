@@ -9,6 +9,7 @@ from alignment import specs
 from alignment.recipe.data_schema import Data
 from alignment.recipe.eval_schema import Eval
 from alignment.recipe.hardware_schema import Hardware
+from alignment.recipe.image_schema import Images
 from alignment.recipe.method_schema import Freeze, Galore, Mezo
 from alignment.recipe.online_schema import Online
 from alignment.recipe.ppo_schema import Ppo
@@ -128,6 +129,7 @@ class Recipe:
     commits: dict[str, str] = field(default_factory=dict)  # What Hub names resolved to. A run writes them.
     output_dir: str | None = None  # Default: runs/STAGE-MODEL-ID.
     ppo: Ppo = field(default_factory=Ppo)
+    images: Images = field(default_factory=Images)
 
     @property
     def stage_spec(self) -> specs.Stage:
