@@ -9,6 +9,7 @@ from typing import Any
 from alignment.data import store
 from alignment.data.prepare import Prepared, open_prepared, prepare
 from alignment.data.tokenizer import Chat, has_vocabulary, load_chat, read_tokenizer, stop_as_declared
+from alignment.data.vision import Vision, load_vision, places_of
 from alignment.errors import UserError
 from alignment.hub import fetch
 from alignment.recipe.address import Address, lasting, locate, step_at
@@ -46,7 +47,7 @@ def gather_inputs(recipe: Recipe, origin: Origin | None = None) -> Inputs:
             own = _tokenizer_or_none(recipe, *origin.tokenizer_source())
     source, revision = _pinned_tokenizer(named, recipe, commits) if named else origin.tokenizer_source()
     try:
-        chat = load_chat(recipe, source, revision)
+        chat = load_chat(recipe, source, revision, origin)
     except UserError as error:
         if error.__cause__ and source == origin.base:  # A tokenizer reads the config too, which may be what failed.
             from alignment.models.loading import load_config
@@ -83,7 +84,11 @@ def stored_chat(run: Run) -> Chat:
         raise UserError(
             f"{run.tokenizer} is missing or damaged. Restore it; a finished run has the same files in model/."
         )
-    return Chat(tokenizer, **run.record()["tokens"])
+
+    def vision() -> Vision:  # A run on text alone has no copy of its own.
+        return load_vision(run.recipe(), tokenizer, [(str(run.tokenizer), None), *places_of(run.origin())])
+
+    return Chat(tokenizer, **run.record()["tokens"], load_vision=vision)
 
 
 def written(address: Address) -> Path:

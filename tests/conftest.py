@@ -78,6 +78,21 @@ def current(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """seeing(name, **config) is the folder of a tiny form of one of `vision.SEEING`, with its real processor."""
+    from alignment.models.tiny_vision import write_seeing_form
+    from tests.current_models import config_of
+
+    @functools.cache
+    def folder(name, **changes):
+        made = tmp_path_factory.mktemp(name)
+        write_seeing_form(made, config_of(name), **changes)
+        return made
+
+    return folder
+
+
+@pytest.fixture(scope="session")
 def pairs(tmp_path_factory):
     from tests.support import write_pairs
 

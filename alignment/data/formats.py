@@ -57,6 +57,15 @@ FORMATS = {
     "gemma": Format(
         _GEMMA["user"], _GEMMA["assistant"], start=BOS, markers=("<start_of_turn>", "<end_of_turn>"), trim=True
     ),
+    "idefics": Format(
+        ("User: ", "<end_of_utterance>\n"),
+        ("Assistant: ", "<end_of_utterance>"),
+        start=BOS,
+        between="\n",
+        markers=("<end_of_utterance>",),
+    ),
+    # After EOS the model attends to no earlier image, so only the last answer is closed with it.
+    "idefics_base": Format(("User: ", "\n"), ("Assistant: ", ""), start=BOS, between="\n"),
     "question_answer": Format(("Question: ", "\n\n"), ("Answer: ", EOS), ("", "\n\n"), between="\n\n", plain=True),
     "raw": Format(("", ""), ("", EOS), ("", ""), plain=True),
 }

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from alignment.data import formats
 from alignment.data.reasoning import REASONING, SPELLINGS, THINK, Reasoning, Tags
 from alignment.data.template import CALL, PROBE, Template
+from alignment.data.vision import Vision, load_vision, places_of
 from alignment.errors import UserError, suggest
 from alignment.hub import fetch
 from alignment.recipe.origin import Origin
@@ -26,6 +27,14 @@ class Chat:
     stop_ids: list[int]  # The token that ends an answer, then EOS, then others with which a model may end its turn.
     new_ids: list[int] = field(default_factory=list)  # Tokens whose embedding and head rows have to be trained.
     notes: list[str] = field(default_factory=list)
+    load_vision: Callable[[], Vision] | None = field(default=None, repr=False, compare=False)
+
+    @functools.cached_property
+    def vision(self) -> Vision:
+        """The model's processor. It is loaded at the first image, so text needs none."""
+        if self.load_vision is None:
+            raise UserError("There is an image to show, and this model is given text only. Leave the images out.")
+        return self.load_vision()
 
     @property
     def terminators(self) -> list[int]:
@@ -74,8 +83,8 @@ class Chat:
         return str(self.tokenizer.decode(ids, skip_special_tokens=True))
 
 
-def load_chat(recipe: Recipe, source: str, revision: str | None = None) -> Chat:
-    """The tokenizer of a Hub id or folder, with the recipe's template."""
+def load_chat(recipe: Recipe, source: str, revision: str | None = None, origin: Origin | None = None) -> Chat:
+    """The tokenizer of a Hub id or folder, with the recipe's template. The processor is that of `origin`, if given."""
     try:
         tokenizer = read_tokenizer(source, revision, recipe.model.trust_remote_code)
     except Exception as error:  # The Hub client and the tokenizers library share no base class.
@@ -85,7 +94,19 @@ def load_chat(recipe: Recipe, source: str, revision: str | None = None) -> Chat:
         raise UserError(f"Cannot load the tokenizer of {source}: {cause} {cure}") from error
     if not has_vocabulary(tokenizer):
         raise UserError(f"{source} holds no tokenizer vocabulary. Name one with model.tokenizer=ID_OR_DIR.")
-    return make_chat(recipe, tokenizer)
+    places = places_of(origin) if origin else [(source, revision)]
+    chat = make_chat(recipe, tokenizer, None if tokenizer.chat_template else _published_format(tokenizer, places[-1]))
+    chat.load_vision = functools.partial(load_vision, recipe, tokenizer, places)
+    return chat
+
+
+def _published_format(tokenizer: Any, model: tuple[str, str | None]) -> str | None:
+    """Idefics 1 is older than chat templates. Its base model has no token that ends a turn."""
+    added = tokenizer.get_added_vocab()
+    file = "<fake_token_around_image>" in added and fetch(model[0], "config.json", model[1], known=True)
+    if not file or json.loads(file.read_bytes()).get("model_type") != "idefics":
+        return None
+    return "idefics" if {*formats.FORMATS["idefics"].markers} <= added.keys() else "idefics_base"
 
 
 def read_tokenizer(source: str, revision: str | None = None, trust_remote_code: bool = False) -> Any:
@@ -108,8 +129,8 @@ def has_vocabulary(tokenizer: Any) -> bool:
     return len(tokenizer) > len(tokenizer.added_tokens_decoder)
 
 
-def make_chat(recipe: Recipe, tokenizer: Any) -> Chat:
-    """Apply the recipe's template to `tokenizer`, in place."""
+def make_chat(recipe: Recipe, tokenizer: Any, usual: str | None = None) -> Chat:
+    """Apply the recipe's template to `tokenizer`, in place. `usual` is the format of a model that ships none."""
     if not tokenizer.is_fast:
         raise UserError(
             "This tokenizer cannot map tokens to text. Name one that has a tokenizer.json: model.tokenizer=ID_OR_DIR."
@@ -120,9 +141,11 @@ def make_chat(recipe: Recipe, tokenizer: Any) -> Chat:
     size, own = len(tokenizer), tokenizer.chat_template
     name = recipe.model.template
     if name is None and not own:
-        name = "chatml"
-        notes.append("The tokenizer has no chat template, so chatml is used; model.template chooses another.")
+        name = usual or "chatml"
+        notes.append(f"The tokenizer has no chat template, so {name} is used; model.template chooses another.")
     known = _trained_markers(tokenizer) if name else set()
+    if name and name == usual:
+        known = set(tokenizer.added_tokens_decoder)
     inherited = Template(tokenizer).defaults
     if name:
         _apply_template(tokenizer, name)

@@ -1,6 +1,7 @@
 """A tiny random model of a real architecture, with a tokenizer of its own. Nothing is downloaded."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from alignment.recipe.weights_identity import digest
 
 _MOST_PARAMETERS = 50e6
 _NAME = "tiny_form"  # In a cached form's config, its folder.
-_INSTEAD = "Use train.max_steps=2."
+INSTEAD = "Use train.max_steps=2."
 
 
 def tiny_model(family: str, seed: int = 0, **changes: Any) -> PreTrainedModel:
@@ -38,9 +39,14 @@ def tiny_model(family: str, seed: int = 0, **changes: Any) -> PreTrainedModel:
 
 def tiny_form(values: dict[str, Any], seed: int = 0, **changes: Any) -> PreTrainedModel:
     """Of the model whose config.json has these values."""
-    _config_class(values["model_type"])
+    return tried_form(values["model_type"], lambda: tiny_config(values, **changes), seed)
+
+
+def tried_form(family: str, configure: Callable[[], Any], seed: int) -> PreTrainedModel:
+    """A random model of a shrunken config, which has made one forward pass."""
+    _config_class(family)
     try:
-        config = tiny_config(values, **changes)
+        config = configure()
         if (count := skeleton(config).num_parameters()) > _MOST_PARAMETERS:
             raise ValueError(f"it would still have {count:,} parameters")
         model = _drawn(config, seed)
@@ -51,7 +57,7 @@ def tiny_form(values: dict[str, Any], seed: int = 0, **changes: Any) -> PreTrain
     except Exception as error:  # An architecture's checks of its sizes share no base class.
         reason = " ".join(str(error).split())
         raise UserError(
-            f"No tiny form of this '{values['model_type']}' model can be made ({reason}). {_INSTEAD}"
+            f"No tiny form of this '{family}' model can be made ({reason}). {INSTEAD}"
         ) from None
     return model.train()
 
@@ -72,7 +78,7 @@ def cached_tiny_form(values: dict[str, Any]) -> Path:
 
 def _config_class(family: str) -> Any:
     if family not in CONFIG_MAPPING:
-        raise UserError(f"transformers has no '{family}' architecture to make a tiny model of. {_INSTEAD}")
+        raise UserError(f"transformers has no '{family}' architecture to make a tiny model of. {INSTEAD}")
     return CONFIG_MAPPING[family]
 
 
@@ -82,18 +88,18 @@ def _drawn(config: Any, seed: int) -> PreTrainedModel:
         return auto_class(config).from_config(config)
 
 
-def tiny_tokenizer() -> PreTrainedTokenizerFast:
+def tiny_tokenizer(size: int = VOCABULARY, **options: Any) -> PreTrainedTokenizerFast:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=VOCABULARY,
+        vocab_size=size,
         special_tokens=["<s>", "</s>", "<unk>"],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     tokenizer.train([str(shipped("recipes") / "data" / "demo.jsonl")], trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", unk_token="<unk>")
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", unk_token="<unk>", **options)
 
 
 def write_tiny(folder: Path, family: str, **changes: Any) -> None:
