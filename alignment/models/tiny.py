@@ -56,9 +56,7 @@ def tried_form(family: str, configure: Callable[[], Any], seed: int) -> PreTrain
         raise
     except Exception as error:  # An architecture's checks of its sizes share no base class.
         reason = " ".join(str(error).split())
-        raise UserError(
-            f"No tiny form of this '{family}' model can be made ({reason}). {INSTEAD}"
-        ) from None
+        raise UserError(f"No tiny form of this '{family}' model can be made ({reason}). {INSTEAD}") from None
     return model.train()
 
 
@@ -99,7 +97,9 @@ def tiny_tokenizer(size: int = VOCABULARY, **options: Any) -> PreTrainedTokenize
         show_progress=False,
     )
     tokenizer.train([str(shipped("recipes") / "data" / "demo.jsonl")], trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", unk_token="<unk>", **options)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", unk_token="<unk>", **options
+    )
 
 
 def write_tiny(folder: Path, family: str, **changes: Any) -> None:
