@@ -40,6 +40,7 @@ class Run:
         self.best_models = self.checkpoints / "best"  # While it trains: the best so far, and as of each checkpoint.
         self.data = folder / "data"
         self.tokenizer = folder / "tokenizer"
+        self.image_cache = folder / "image-cache"  # A frozen tower's outputs, until the run is finished.
 
     def __fspath__(self) -> str:
         return str(self.folder)

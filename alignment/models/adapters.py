@@ -250,6 +250,8 @@ class Adapter:
 
     def write(self, folder: Path, model: nn.Module, task: str, base: str, revision: str | None) -> None:
         rank, layers = self._rank(), [name for name, (down, _) in self.factors.items() if down.ndim == 2]
+        whole = {name.rpartition(".")[0] for name in self.weights}
+        outer = tuple(f"{name}." for name in whole)
         LoraConfig(
             task_type=task,
             base_model_name_or_path=base,
@@ -261,7 +263,7 @@ class Adapter:
             target_modules=shortest_targets(layers, model),
             target_parameters=sorted(self.factors.keys() - layers) or None,
             fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
-            modules_to_save=sorted({name.rpartition(".")[0] for name in self.weights}) or None,
+            modules_to_save=sorted(name for name in whole if not name.startswith(outer)) or None,
             trainable_token_indices={name: list(rows) for name, rows in self.rows.items()} or None,
         ).save_pretrained(str(folder))
         save_file(self.tensors(), folder / WEIGHTS_FILE, metadata={"format": "pt"})

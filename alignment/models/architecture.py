@@ -1,17 +1,17 @@
 """Which class a config is loaded as, and which of its weights text reaches."""
 
 import copy
-import re
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
 from transformers.core_model_loading import build_glob_alternation
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from alignment.errors import UserError
+from alignment.models.cross_attention import serve_text
+from alignment.models.parts import changed_weights, frozen_weights, textless_weights
 from alignment.models.reward_head import name_backbone, with_reward_head
 
 REWARD_MODULE = "modeling_reward"  # The name of `reward_head` in an export.
@@ -94,7 +94,7 @@ def skeleton(config: Any, scorer: bool = False, trust_remote_code: bool = False,
         config.num_labels = 1
     auto = auto_class(config, scorer, trust_remote_code)
     with torch.device("meta"):
-        return name_backbone(auto.from_config(config, trust_remote_code=trust_remote_code, **options))
+        return serve_text(name_backbone(auto.from_config(config, trust_remote_code=trust_remote_code, **options)))
 
 
 def attention_for(config: Any) -> str | None:
@@ -103,18 +103,8 @@ def attention_for(config: Any) -> str | None:
 
 
 def idle_weights(model: PreTrainedModel) -> set[str]:
-    """By name, the parameters that text never reaches: towers for images and sound, and their projectors."""
-    config, text = model.config, model.config.get_text_config()
-    reached = {*model.parameters()}
-    if text is not config:
-        parts = (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings(), _score(model))
-        reached = {weight for part in parts if part is not None for weight in part.parameters()}
-    # A tower may also sit inside the language model.
-    others = {type(getattr(config, name, None)) for name in config.sub_configs if re.search("vision|audio", name)}
-    for tower in model.modules():
-        if isinstance(tower, PreTrainedModel) and type(tower.config) in others:
-            reached -= {*tower.parameters()}
-    return {name for name, weight in model.named_parameters(remove_duplicate=False) if weight not in reached}
+    """By name, the parameters that text never reaches and that stay as the checkpoint has them, such as a tower's."""
+    return (textless_weights(model) & frozen_weights(model)) - changed_weights(model)
 
 
 def kept_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
@@ -123,10 +113,6 @@ def kept_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
         return set()
     pattern = build_glob_alternation(patterns)[0]
     return {name for name, _ in (*model.named_parameters(), *model.named_buffers()) if pattern.search(name)}
-
-
-def _score(model: nn.Module) -> nn.Module | None:
-    return getattr(model, "score", None)
 
 
 def name_in_whole(model: PreTrainedModel, name: str) -> str:

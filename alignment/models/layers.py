@@ -3,15 +3,17 @@
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from alignment.models.architecture import idle_weights
+from alignment.models.parts import parts_of
 from alignment.models.speed import unwrap_adapter
+from alignment.recipe.image_schema import LANGUAGE
 
 
 def decoder_layers(model: nn.Module) -> dict[str, nn.Module]:
     """By name and in order. Empty for an architecture that keeps them in no list."""
     inner = unwrap_adapter(model)
     count = getattr(inner.config.get_text_config(), "num_hidden_layers", None)
-    idle = {inner.get_parameter(name) for name in idle_weights(inner)}  # A tower may have as many layers.
+    # A tower may have as many layers.
+    idle = {inner.get_parameter(name) for name, part in parts_of(inner).items() if part != LANGUAGE}
     reached = [
         (name, module)
         for name, module in model.named_modules()

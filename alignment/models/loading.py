@@ -20,11 +20,13 @@ from alignment.data.tokenizer import Chat
 from alignment.errors import UserError
 from alignment.hub import fetch
 from alignment.models.adapters import WEIGHTS_FILE, Adapter
-from alignment.models.architecture import attention_for, auto_class, idle_weights, name_in_whole, own_config, skeleton
+from alignment.models.architecture import attention_for, auto_class, name_in_whole, own_config, skeleton
+from alignment.models.cross_attention import cross_attends, serve_text, table_size
 from alignment.models.dropout import disable_dropout
 from alignment.models.layers import device_map
 from alignment.models.lora import new_adapter
 from alignment.models.offload import offload
+from alignment.models.parts import frozen_weights, note_changed, parts_of, train_parts
 from alignment.models.quantizing import quantizing, settled
 from alignment.models.reward_head import name_backbone
 from alignment.models.sharded import editing, full_shape
@@ -93,7 +95,7 @@ def load_start(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, training:
     # Under DeepSpeed the fp32 copy of a trainable weight lives in the optimizer.
     fp32_weights = training and method.fp32_weights and plan.sharding not in ("zero2", "zero3")
     dtype = torch.float32 if fp32_weights else DTYPES[plan.precision]
-    two_dtypes = fp32_weights and method.trains_chosen and plan.precision != "fp32"
+    two_dtypes = fp32_weights and recipe.trains_subset and plan.precision != "fp32"
     if two_dtypes and config.dtype in DTYPES.values() and not (origin.adapter or quantization):
         dtype = config.dtype  # As stored, so that what trains is never rounded on its way to fp32.
     auto, config = _auto_class(recipe, config)
@@ -125,7 +127,8 @@ def load_start(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, training:
             **options | quantized,
         )
     check_report(model, report, origin.base)
-    name_backbone(model)
+    serve_text(name_backbone(model))
+    _choose_parts(model, recipe)
     _settle_missing(model, set(report["missing_keys"]), recipe, origin)
     model = settled(model, quantization, dtype, stays_quantized)
 
@@ -142,7 +145,8 @@ def load_start(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, training:
     _set_special_tokens(model, chat)
     if not (training and recipe.train.dropout):
         disable_dropout(model)
-    for name in idle_weights(model):
+    note_changed(model, [*earlier.weights, *(f"{name}.weight" for name in earlier.factors)])
+    for name in frozen_weights(model):
         model.get_parameter(name).requires_grad_(False)
     if training and method.trains_chosen:
         freeze_the_rest(model, recipe)
@@ -186,6 +190,12 @@ def _auto_class(recipe: Recipe, config: Any) -> tuple[Any, Any]:
     if scorer := recipe.stage_spec.is_scorer:
         config.num_labels = 1
     return auto_class(config, scorer, recipe.model.trust_remote_code), config
+
+
+def _choose_parts(model: PreTrainedModel, recipe: Recipe) -> None:
+    if recipe.images.train and (lacking := set(recipe.images.parts) - set(parts_of(model).values())):
+        raise UserError(f"images.train names the {min(lacking)}, and this model has none. Remove it.")
+    train_parts(model, recipe.images.parts)
 
 
 def _earlier_adapter(model: PreTrainedModel, origin: Origin) -> Adapter:
@@ -289,7 +299,8 @@ def _settle_missing(model: PreTrainedModel, missing: set[str], recipe: Recipe, o
 
 def _grow_vocabulary(model: PreTrainedModel, size: int) -> range:
     """Give added tokens the mean row, which barely changes what the model predicts. Returns their ids."""
-    known = full_shape(model.get_input_embeddings().weight)[0]
+    table = model.get_input_embeddings()
+    known = table_size(table) if cross_attends(model) else full_shape(table.weight)[0]
     if size > known:
         before = {name: full_shape(weight) for name, weight in model.named_parameters()}
         if not _resized(model, known, size):
@@ -307,6 +318,8 @@ def _grow_vocabulary(model: PreTrainedModel, size: int) -> range:
 
 
 def _resized(model: PreTrainedModel, known: int, size: int) -> bool:
+    if cross_attends(model):  # The ids of its second table begin where its first one ends.
+        return False
     try:
         model.resize_token_embeddings(size, mean_resizing=False)
     except (AttributeError, NotImplementedError):

@@ -12,11 +12,12 @@ from transformers.pytorch_utils import Conv1D
 
 from alignment.errors import UserError
 from alignment.models.adapters import lora_targets, shortest_targets
-from alignment.models.architecture import idle_weights
 from alignment.models.dora import DoraLinear
 from alignment.models.experts import Stack, as_layer, stacks
 from alignment.models.grouped import Groups
 from alignment.models.linears import grouped_linears, linear_layers, read_directly, routers
+from alignment.models.parts import connectors, frozen_weights, trained_parts
+from alignment.recipe.image_schema import CONNECTOR
 from alignment.recipe.schema import Recipe
 from alignment.recipe.targets import DORA_WITH_EXPERTS, adapted_weights, is_stack, without_experts
 
@@ -26,14 +27,21 @@ def adaptable_weights(model: PreTrainedModel) -> dict[str, bool]:
 
     A stack of experts, [experts, outputs, inputs] or its transpose, gets factors of the full rank for each expert.
     """
-    idle, head, routing, stacked = idle_weights(model), model.get_output_embeddings(), routers(model), stacks(model)
+    idle, head, routing, stacked = frozen_weights(model), model.get_output_embeddings(), routers(model), stacks(model)
     barred = {"score", *read_directly(model), *(name.removesuffix(".weight") for name in idle), *stacked}
     # A router that is a subclass returns more than its product.
     barred |= {name for name in routing if type(model.get_submodule(name)).__module__.startswith("transformers")}
     barred |= _refused_by_peft(model) | grouped_linears(model)
-    linears = (name for name in linear_layers(model) if name not in barred and model.get_submodule(name) is not head)
+    heads = {*head.modules()} if head else set()
+    linears = (name for name in linear_layers(model) if name not in barred and model.get_submodule(name) not in heads)
     reached = (name for name in stacked if name not in idle)
     return {f"{name}.weight": name not in routing for name in linears} | dict.fromkeys(reached, True)
+
+
+def whole_modules(model: PreTrainedModel) -> list[str]:
+    """The connectors that are to train and have no linear layer to adapt. They train whole, beside the adapter."""
+    joining = connectors(model) if CONNECTOR in trained_parts(model) else {}
+    return [name for name, module in joining.items() if not linear_layers(module)]
 
 
 def _refused_by_peft(model: PreTrainedModel) -> set[str]:
@@ -64,6 +72,7 @@ def new_adapter(
         target_modules=lora_targets(model, recipe.lora.targets) if predates_experts else _targets(recipe, model),
         fan_in_fan_out=model.config.model_type == "gpt2" and not recipe.method_spec.bits,
         trainable_token_indices=rows if new_ids else None,
+        modules_to_save=whole_modules(model) or None,
     )
     dora = {nn.Linear: DoraLinear, Conv1D: DoraLinear} if config.use_dora else {}
     config._register_custom_module({Stack: StackLora, **dora})
@@ -72,6 +81,11 @@ def new_adapter(
 
 def _targets(recipe: Recipe, model: PreTrainedModel) -> list[str]:
     adaptable = adaptable_weights(model)
+    if not adaptable and whole_modules(model):
+        raise UserError(
+            "This model's connector has no linear layer for LoRA, and nothing else is to train. Use method=freeze, "
+            "which trains it whole."
+        )
     chosen = adapted_weights(recipe, adaptable)
     if any(map(is_stack, chosen)) and any(hasattr(layer, "earlier_norms") for layer in model.modules()):
         raise UserError(

@@ -12,10 +12,11 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import AutoQuantizationConfig, HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from alignment.models.architecture import idle_weights, kept_in_fp32
+from alignment.models.architecture import kept_in_fp32
 from alignment.models.expert_lists import call_every_expert
 from alignment.models.experts import Stack, put_stack, stacks, use_own_forward
 from alignment.models.linears import read_directly, routers
+from alignment.models.parts import textless_weights
 from alignment.models.sharded import is_packed, split_if_whole
 from alignment.planning.plan import Plan
 from alignment.recipe.quantization import BITSANDBYTES, as_stored, stored_format
@@ -39,7 +40,7 @@ def quantized_weights(model: PreTrainedModel, bits: int, quantization: dict[str,
     if quantization.get("experts"):
         found -= {f"{name}.weight" for name in routers(model)}
         found |= {name for name, stack in stacks(model).items() if stack.shape[1:].numel() % BLOCK == 0}
-    return found - idle_weights(model)
+    return found - textless_weights(model)
 
 
 @contextlib.contextmanager

@@ -75,7 +75,7 @@ def _write(run: Run, checkpoint: Path, chat: Chat, folder: Path) -> None:
     model = get_peft_model(start.model, lora_config(recipe, start)) if recipe.uses_adapter else start.model
     saved = {name: value for name, value in saved.items() if not is_value_weight(name)}
     weights = _trained(model, saved, checkpoint)
-    if recipe.method_spec.trains_chosen:
+    if recipe.trains_subset:
         subset.overlay(model, weights | subset.token_rows(saved), start.new_ids)
         weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
     sentencepiece = find_sentencepiece(recipe, [origin], chat.tokenizer)

@@ -17,9 +17,10 @@ from transformers import GenerationConfig
 from alignment.errors import RunFailed
 from alignment.models import reward_head
 from alignment.models.adapters import Adapter
-from alignment.models.architecture import REWARD_MODULE, idle_weights, kept_in_fp32
+from alignment.models.architecture import REWARD_MODULE, kept_in_fp32
 from alignment.models.carried import carried_weights, copy_processor, source_layout
 from alignment.models.dora import with_magnitudes
+from alignment.models.parts import frozen_weights
 from alignment.models.portable import portable_config
 from alignment.models.sharded import full_shape, trainable
 from alignment.recipe.origin import CHAIN_FILE, Origin
@@ -73,7 +74,8 @@ def write_full(folder: Path, model: nn.Module, weights: dict[str, Tensor], origi
     is_trial = any(weight.is_meta for weight in weights.values())
     carried, replaced = ({}, set[str]()) if is_trial else carried_weights(model, origin, dtype)
     if not is_trial:
-        dequantized = {name: model.get_parameter(name).detach().cpu() for name in idle_weights(model) - replaced}
+        unsaved = frozen_weights(model) - replaced - weights.keys() - model.all_tied_weights_keys.keys()
+        dequantized = {name: model.get_parameter(name).detach().cpu() for name in unsaved}
         weights = {name: value for name, value in (dequantized | weights).items() if name not in replaced}
     parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     buffers = {name: value.cpu() for name, value in model.state_dict().items() if name not in parameters}

@@ -40,6 +40,8 @@ def obstacle(config: Any) -> str | None:
     kinds = [type(each) for each in (text, config) if type(each) in MODEL_FOR_CAUSAL_LM_MAPPING]
     if kinds and not MODEL_FOR_CAUSAL_LM_MAPPING[kinds[0]]._can_set_attn_implementation():
         return f"{text.model_type} does not use transformers' attention interface"
+    if "perceiver_config" in config.sub_configs and text is config:
+        return "this model's tokens attend to images through cross-attention"
     if not kinds and text is config and config.model_type in CONFIG_MAPPING:
         return f"{config.model_type} is not a causal language model"
     return None

@@ -8,20 +8,29 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from alignment.errors import UserError
-from alignment.models.architecture import idle_weights, kept_in_fp32
+from alignment.models.architecture import kept_in_fp32
 from alignment.models.layers import decoder_layers
+from alignment.models.parts import frozen_weights, parts_of
 from alignment.models.sharded import gathered, trainable
 from alignment.planning.weights import matching
+from alignment.recipe.image_schema import LANGUAGE
 from alignment.recipe.schema import Recipe
 
 _ROWS = ".parametrizations.weight.0.rows"
 
 
 def freeze_the_rest(model: nn.Module, recipe: Recipe) -> None:
-    """A reward model's head always trains. A tied weight trains if either of its names is picked."""
-    idle = idle_weights(model)
-    named = {name: weight for name, weight in model.named_parameters(remove_duplicate=False) if name not in idle}
-    picked = matching(named, recipe.freeze.modules or [], "freeze.modules", recipe.smoke)
+    """A reward model's head always trains, and so does all of a connector or a tower that is to train.
+
+    A tied weight trains if either of its names is picked.
+    """
+    frozen, parts = frozen_weights(model), parts_of(model)
+    named = {name: weight for name, weight in model.named_parameters(remove_duplicate=False) if name not in frozen}
+    language = {name: weight for name, weight in named.items() if parts[name] == LANGUAGE}
+    if recipe.freeze.modules and not language:
+        raise UserError("freeze.modules picks from the language model. Add language to images.train, or remove it.")
+    picked = matching(language, recipe.freeze.modules or [], "freeze.modules", recipe.smoke)
+    picked |= named.keys() - language.keys()
     if count := recipe.freeze.last_layers:
         if not (layers := list(decoder_layers(model))):
             raise UserError("This architecture keeps no list of layers for freeze.layers. Name freeze.modules instead.")

@@ -9,7 +9,7 @@ from alignment import specs
 from alignment.recipe.data_schema import Data
 from alignment.recipe.eval_schema import Eval
 from alignment.recipe.hardware_schema import Hardware
-from alignment.recipe.image_schema import Images
+from alignment.recipe.image_schema import LANGUAGE, Images
 from alignment.recipe.method_schema import Freeze, Galore, Mezo
 from alignment.recipe.online_schema import Online
 from alignment.recipe.ppo_schema import Ppo
@@ -144,8 +144,13 @@ class Recipe:
         return self.method_spec.uses_adapter(self)
 
     @property
+    def trains_subset(self) -> bool:
+        """Whether some of the model's own weights train while its language model is frozen, wholly or in part."""
+        return self.method_spec.trains_chosen or not (self.uses_adapter or LANGUAGE in self.images.parts)
+
+    @property
     def has_frozen_weights(self) -> bool:
-        return self.uses_adapter or self.method_spec.trains_chosen
+        return self.uses_adapter or self.trains_subset
 
     @property
     def is_online(self) -> bool:

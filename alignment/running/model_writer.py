@@ -11,12 +11,15 @@ from alignment.errors import RunFailed, UserError
 from alignment.files import building, partial_folder
 from alignment.inputs import Inputs
 from alignment.models import subset
+from alignment.models.architecture import idle_weights
 from alignment.models.loading import load_unrounded
 from alignment.models.model_folder import write_trained
+from alignment.models.parts import frozen_weights
 from alignment.models.portable import find_sentencepiece, tokenizer_difference
 from alignment.models.saving import NotFinite, stand_in_weights
 from alignment.models.sharded import trainable, whole
 from alignment.models.value import without_values
+from alignment.recipe.schema import Recipe
 from alignment.runs import Run
 from alignment.training import ranks
 from alignment.training.build import Built
@@ -59,7 +62,7 @@ class ModelWriter:
         if not ranks.is_main():
             return None
         try:
-            if self.recipe.method_spec.trains_chosen:
+            if self.recipe.trains_subset or _has_unsaved_weights(model, self.recipe):
                 # Frozen weights may have been rounded as they loaded, so they are read again.
                 model = load_unrounded(self.recipe, trainer.plan, inputs.origin, inputs.chat)
                 if trainer.is_deepspeed_enabled:  # Loading set this aside, and training may go on.
@@ -82,6 +85,11 @@ class ModelWriter:
         inputs, precision = self.inputs, self.trainer.plan.precision
         begun = self.run, precision, self.built.start, inputs.origin, inputs.chat.tokenizer
         write_trained(folder, *begun, model, weights, self.sentencepiece, step)
+
+
+def _has_unsaved_weights(model: torch.nn.Module, recipe: Recipe) -> bool:
+    """Whether there are frozen ones that the source's files cannot give, such as a tower with an adapter merged in."""
+    return not recipe.uses_adapter and bool(frozen_weights(model) - idle_weights(model))
 
 
 def _explained(error: Exception) -> str:

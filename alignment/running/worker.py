@@ -83,7 +83,7 @@ def _announce(run: Run, built: Built) -> None:
     tuned = sum(full_shape(parameter).numel() for parameter in trainable(model).values())
     total = count_weights(model)
     ranks.say(f"Parameters: {tuned:,} trainable of {total:,} ({tuned / total:.2%}).")
-    if built.trainer.recipe.method_spec.trains_chosen:
+    if built.trainer.recipe.trains_subset:
         ranks.say(f"Training: {subset.describe(model)}.")
     if built.start.plain_because:
         ranks.say(f"Taking the plain padded path: {built.start.plain_because}.")

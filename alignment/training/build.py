@@ -87,7 +87,7 @@ def build(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, data: Prepared
 
     validation = plan_validation(recipe, data)
     trainer.hold_out(data.eval.select(validation.rows, keep_in_memory=True))
-    if recipe.method_spec.trains_chosen:
+    if recipe.trains_subset:
         train_token_rows(trainer.model, start.new_ids)
     _cast_trainable(trainer.model, recipe, plan)
     if plan.sharding == "zero3" and not fast:

@@ -27,13 +27,19 @@ from alignment.training import ranks
 _SAVE_SECONDS = 60
 
 
-def reference_folder(weights: str, quantization: object, vocabulary: int, plan: Plan) -> Path:
-    """The cache for one set of weights, computed one way. Within it, entries are found by their tokens."""
+def reference_folder(
+    weights: str, quantization: object, vocabulary: int, plan: Plan, images: str | None = None
+) -> Path:
+    """The cache for one set of weights, computed one way. Within it, entries are found by their tokens.
+
+    `images` is the processor's fingerprint, where rows have images.
+    """
     method, half = METHODS[plan.method], plan.precision != "fp32"
     arithmetic = [plan.precision, plan.device, method.all_in_fp32 and half]
     if half and not (method.all_in_fp32 or method.is_adapter):
         # Each rounds other weights, and an earlier adapter is merged into them.
         arithmetic.append(f"{plan.method} {plan.trainable_parameters}")
+    arithmetic += [images] if images else []
     return cache_dir("reference") / digest([weights, quantization, vocabulary, arithmetic, transformers.__version__])
 
 

@@ -1,0 +1,50 @@
+"""Models of Flamingo's kind, such as Idefics 1, whose text attends to images that are not among its tokens."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from alignment.models.sharded import full_shape
+
+_FEATURES, _MASK = "perceiver_embeddings", "image_attention_mask"
+
+
+def cross_attends(model: Any) -> bool:
+    return {_FEATURES, _MASK} <= inspect.signature(type(model.base_model).forward).parameters.keys()
+
+
+def serve_text(model: Any) -> Any:
+    """Lets such a model take text alone, as any other does. Its own forward pass insists on an image."""
+    backbone = model.base_model
+    if cross_attends(model) and not vars(backbone).get("serves_text"):
+        vars(backbone)["serves_text"] = True
+        backbone.register_forward_pre_hook(_with_unseen_image, with_kwargs=True)
+        for weight in model.parameters():  # Its config freezes what its authors froze. Here a recipe says that.
+            weight.requires_grad_(weight.requires_grad or (type(weight) is nn.Parameter and weight.is_floating_point()))
+    return model
+
+
+def _with_unseen_image(backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    ids = args[0] if args else kwargs.get("input_ids")
+    if ids is None or kwargs.get(_MASK) is not None:
+        return None
+    nothing = torch.zeros(len(ids), 1, backbone.config.vision_config.embed_dim, dtype=backbone.dtype, device=ids.device)
+    unseen = {_FEATURES: nothing, _MASK: torch.zeros(*ids.shape, 1, dtype=torch.bool, device=ids.device)}
+    return args, kwargs | {"pixel_values": None, "image_encoder_embeddings": None} | unseen
+
+
+def attended_images(images: list[Tensor], seen: Tensor) -> dict[str, Tensor]:
+    """The arguments for rows whose tokens see one image each.
+
+    `images` has each row's [images, latents, width]. `seen` [rows, length] has a place among those, or -1 for none.
+    """
+    features = nn.utils.rnn.pad_sequence(images, batch_first=True)
+    places = torch.arange(features.shape[1], device=seen.device)
+    return {_FEATURES: features.flatten(0, 1), _MASK: seen[..., None] == places}
+
+
+def table_size(table: nn.Module) -> int:
+    """The tokens that an embedding knows, with those whose rows it keeps in a second table."""
+    return sum(full_shape(each.weight)[0] for each in table.modules() if isinstance(each, nn.Embedding))
