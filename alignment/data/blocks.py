@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from alignment.data import tool_use
+from alignment.data import image_parts, tool_use
 from alignment.data.records import Malformed
 from alignment.data.values import Fields, as_json, normal, typed
 
@@ -45,6 +45,11 @@ def _block(block: dict[str, Any], unread: Unread) -> Iterator[Piece]:
     fields = outer = Fields(block)
     name = str(outer.take("type", "contenttype") or "")
     kind = _KINDS.get(normal(name))
+    if kind is None and image_parts.is_image(name, outer):
+        yield "text", image_parts.reference(image_parts.source_in(outer))
+        if name or outer.peek("text") is None:
+            unread |= {f"content.{key}": value for key, value in outer.left.items()}
+            return
     # Bedrock and Gemini have no types, and put a block under a key that says what it is.
     for key, value in list(outer.left.items()):
         if (
@@ -84,7 +89,7 @@ def _block(block: dict[str, Any], unread: Unread) -> Iterator[Piece]:
 
 
 def _untrainable(kind: str) -> Malformed:
-    return Malformed(f"a list of content parts has a part of type '{kind}', and only text parts can be trained on")
+    return Malformed(f"a list of content parts has a part of type '{kind}', and only text and images can be trained on")
 
 
 def words(content: Any, unread: Unread) -> str:
@@ -107,7 +112,8 @@ def joined(texts: list[Piece], streamed: bool = False) -> str:
             continue
         if parts and not parts[-1][-1].isspace() and not text[0].isspace():
             flows = streamed or cut or kind == "cited"
-            if not flows or (parts[-1][-1] in ".!?" and text[0].isupper()):
+            at_image = parts[-1].endswith(image_parts.SEAL) or text.startswith(image_parts.SEAL)
+            if not at_image and (not flows or (parts[-1][-1] in ".!?" and text[0].isupper())):
                 parts.append("\n")
         parts.append(text)
         cut = kind == "cited"

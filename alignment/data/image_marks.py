@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-_EDGE = "\ufdd0"  # Unicode keeps this one for a program's own use.
-_MARK = re.compile(f"{_EDGE}([0-9a-f]{{16}}):([0-9]+)x([0-9]+){_EDGE}")
+EDGE = "\ufdd0"  # Unicode keeps this one for a program's own use.
+_MARK = re.compile(f"{EDGE}([0-9a-f]{{16}}):([0-9]+)x([0-9]+){EDGE}")
 _FIRST_CODE = -(2**62)
 
 
@@ -23,7 +23,7 @@ class Mark(NamedTuple):
     height: int
 
     def __str__(self) -> str:
-        return f"{_EDGE}{-self.code:016x}:{self.width}x{self.height}{_EDGE}"
+        return f"{EDGE}{-self.code:016x}:{self.width}x{self.height}{EDGE}"
 
 
 def code_of(content: bytes) -> int:
@@ -52,7 +52,7 @@ def split(text: str) -> list[str | Mark]:
 
 
 def marks_in(text: str) -> list[Mark]:
-    return [each for each in split(text) if isinstance(each, Mark)] if _EDGE in text else []
+    return [each for each in split(text) if isinstance(each, Mark)] if EDGE in text else []
 
 
 def readable(text: str, image: str = "<image>") -> str:

@@ -9,10 +9,10 @@ from typing import IO, Any
 from alignment.data.archives import File
 from alignment.data.charsets import Note, listing, no_note, open_text
 from alignment.data.columns import is_known
-from alignment.data.records import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Row
+from alignment.data.records import MAX_IMAGE_BYTES, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Row
 from alignment.errors import UserError
 
-_MAX_SOURCE_CHARS = 6 * MAX_ROW_CHARS  # JSON may spend six characters on one.
+_MAX_SOURCE_CHARS = 6 * MAX_ROW_CHARS + MAX_IMAGE_BYTES  # JSON may spend six characters on one.
 # With comments, and the fence around text that was copied from a chat.
 _SEPARATORS = re.compile(r"(?:[\s,\ufeff]+|(?:```|#|//).*)*+")
 _CHUNK_CHARS = 1 << 20

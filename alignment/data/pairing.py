@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from alignment.data.image_marks import marks_in
 from alignment.data.records import Dropped, Ledger, Record, Turn, fingerprint
 from alignment.recipe.data_schema import Data
 from alignment.specs import STAGES, Rows, Stage
@@ -46,7 +47,9 @@ def _convert(record: Record, stage: Stage, keep: list[str], ledger: Ledger) -> l
         raise Dropped("identical answers")
     if stage.rows == Rows.LABELLED:
         return [_single(record, 0, True), _single(record, 1, False)]
-    if stage.ranks_answers and any(len(answer) > 1 for answer in record.answers):
+    # An image in the turns where the sides differ would be one that truncation could cut.
+    has_image = any(marks_in(turn["content"]) for answer in record.answers for turn in answer[:-1])
+    if has_image or (stage.ranks_answers and any(len(answer) > 1 for answer in record.answers)):
         # Every token after the prompt is trained, and that would include the user's and the tools' turns.
         raise Dropped("the sides differ before the last answer")
     return [record]

@@ -1,5 +1,6 @@
 """From `data.path` to the ids that the trainer gets: read, recognise, convert, tokenize, split, store."""
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -17,17 +18,22 @@ from tqdm import tqdm
 
 from alignment.data import held_prompts, statistics, store
 from alignment.data.examples import Encoder
+from alignment.data.image_files import FILES_READ, ImageReader, current_hash
+from alignment.data.image_store import ImageStore, ImageWriter, open_store
 from alignment.data.pairing import for_stage
 from alignment.data.records import Ledger, Record, fingerprint
 from alignment.data.selection import Catalog, without_twins
 from alignment.data.shapes import TableReader
-from alignment.data.sources import Part, resolve
+from alignment.data.sources import Part, resolve, whereabouts
 from alignment.data.tokenizer import Chat, adds_bos
 from alignment.errors import UserError
+from alignment.files import write_atomically
 from alignment.paths import cache_dir
 from alignment.recipe.data_schema import Source, check_data
 from alignment.recipe.schema import Recipe
 from alignment.specs import Rows
+
+Sources = list[tuple[Source, Part, Part | None]]
 
 _CURES = {
     "too long": "Raise train.max_length, or use data.overlong=truncate.",
@@ -50,6 +56,7 @@ class Prepared:
     eval: Any
     digest: str  # Of the ids and the split.
     summary: dict[str, Any]
+    images: ImageStore | None = None  # Those that the codes among the ids stand for.
 
     def held_prompts(self) -> list[dict[str, Any]] | None:
         """The distinct held-out prompts, each with `prompt_ids`, `turns` and `columns`. None in an older folder."""
@@ -62,7 +69,7 @@ def open_prepared(folder: Path) -> Prepared:
 
     summary = json.loads((folder / "summary.json").read_text(encoding="utf-8"))
     train, held = (Dataset.from_file(str(folder / f"{split}.arrow")) for split in ("train", "eval"))
-    return Prepared(folder, train, held, summary["digest"], summary)
+    return Prepared(folder, train, held, summary["digest"], summary, open_store(folder))
 
 
 def prepare(recipe: Recipe, chat: Chat, evaluating: bool = False) -> Prepared:
@@ -78,28 +85,56 @@ def prepare(recipe: Recipe, chat: Chat, evaluating: bool = False) -> Prepared:
     if evaluating:
         sources = [(source, own or part, None) for source, part, own in sources]
     parts = [part for _, *both in sources for part in both if part]
-    folder = cache_dir("data") / (_cache_key(recipe, chat, parts) + "-eval" * evaluating)
+    base = cache_dir("data") / (_cache_key(recipe, chat, parts) + "-eval" * evaluating)
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
+        base.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(base.with_suffix(".lock")):
+            folder = _cached(base, recipe, chat)
             if store.damage(folder):
-                draft = folder.with_suffix(".partial")
-                for stale in (folder, draft):
-                    shutil.rmtree(stale, ignore_errors=True)
-                draft.mkdir()
-                try:
-                    _Builder(recipe, chat).build(sources, draft, evaluating)
-                    store.seal(draft)
-                    draft.rename(folder)
-                finally:
-                    shutil.rmtree(draft, ignore_errors=True)
+                folder = _built(base, recipe, chat, sources, evaluating)
     except OSError as error:
-        raise UserError(f"Cannot write prepared data to {folder.parent}: {error}. XDG_CACHE_HOME moves it.") from error
+        raise UserError(f"Cannot write prepared data to {base.parent}: {error}. XDG_CACHE_HOME moves it.") from error
     return open_prepared(folder)
 
 
+def _cached(base: Path, recipe: Recipe, chat: Chat) -> Path:
+    """Only reading the rows shows which image files they name, so a note beside the folder remembers that."""
+    try:
+        note = json.loads(base.with_suffix(".images").read_bytes())
+        names, has_images = note["files"], note["has_images"]
+    except (OSError, ValueError, KeyError):
+        return base
+    return _with_images(base, recipe, chat, {name: current_hash(name) for name in names}, has_images)
+
+
+def _with_images(base: Path, recipe: Recipe, chat: Chat, files: dict[str, str | None], has_images: bool) -> Path:
+    seen_as = [chat.vision.fingerprint, version("pillow")] if has_images else None
+    return base.with_name(f"{base.name}-{fingerprint([files, whereabouts(recipe.data), seen_as]).hex()}")
+
+
+def _built(base: Path, recipe: Recipe, chat: Chat, sources: Sources, evaluating: bool) -> Path:
+    draft, note = base.with_suffix(".partial"), base.with_suffix(".images")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir()
+    try:
+        builder = _Builder(recipe, chat, draft)
+        with contextlib.closing(builder.images) as images:
+            builder.build(sources, draft, evaluating)
+        store.seal(draft)
+        folder, files, unsettled = base, images.files, images.downloader.may_do_better
+        note.unlink(missing_ok=True)
+        if files or builder.saw_images or unsettled:
+            folder = _with_images(base, recipe, chat, files, builder.saw_images)
+            if not unsettled:  # Without the note, the next command reads the rows and tries again.
+                write_atomically(note, json.dumps({"files": list(files), "has_images": builder.saw_images}))
+        shutil.rmtree(folder, ignore_errors=True)
+        return draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
 def _cache_key(recipe: Recipe, chat: Chat, parts: list[Part]) -> str:
-    tokenizer, train = chat.tokenizer, recipe.train
+    tokenizer, train, images = chat.tokenizer, recipe.train, recipe.images
     vocabulary = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
     return fingerprint(
         [
@@ -111,6 +146,7 @@ def _cache_key(recipe: Recipe, chat: Chat, parts: list[Part]) -> str:
             [recipe.loss.undesirable_weight, train.max_length, train.max_prompt_length, train.packing],
             [train.assistant_only, train.seed, recipe.is_online and recipe.online.max_new_tokens],
             [vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map, chat.terminators, adds_bos(tokenizer)],
+            [images.processor, images.max_side, images.max_pixels, images.download],
         ]
     ).hex()
 
@@ -118,16 +154,19 @@ def _cache_key(recipe: Recipe, chat: Chat, parts: list[Part]) -> str:
 class _Builder:
     """One pass over the sources writes every example; a second, over the ids alone, divides them."""
 
-    def __init__(self, recipe: Recipe, chat: Chat) -> None:
+    def __init__(self, recipe: Recipe, chat: Chat, folder: Path) -> None:
         self._recipe, self._chat, self._raw = recipe, chat, chat.raw
         self._ledger = Ledger(skip_malformed=recipe.data.on_error == "skip")
         self._encoder = Encoder(recipe, chat, self._ledger)
         self._catalog = Catalog(recipe, self._ledger)
         self._parts: list[dict[str, Any]] = []
+        self._writer = ImageWriter(folder, recipe.images)
+        self.images = ImageReader(recipe.images, self._writer)
+        self.saw_images = False  # Even if their rows were dropped, the processor decided that.
 
-    def build(self, sources: list[tuple[Source, Part, Part | None]], folder: Path, evaluating: bool) -> None:
+    def build(self, sources: Sources, folder: Path, evaluating: bool) -> None:
         recipe, catalog, ledger = self._recipe, self._catalog, self._ledger
-        columns, everything = store.schema(recipe.stage), folder / "all.arrow"
+        columns, everything = store.schema(recipe.stage, images=True), folder / "all.arrow"
         prompts = folder / "all.jsonl"
         with prompts.open("w", encoding="ascii") as spool:
             rows = itertools.chain.from_iterable(
@@ -147,6 +186,13 @@ class _Builder:
         if not wanted.any():
             raise UserError(self._nothing_left(evaluating))
         summary: dict[str, Any] = {"stage": recipe.stage, "max_length": recipe.train.max_length}
+        images = self._writer.finish({code for at, codes in catalog.images.items() if copies[at] for code in codes})
+        if images:
+            summary["images"] = statistics.describe_images(catalog, copies > 0, images.marks())
+        if self.images.files:
+            read = {"files": self.images.files, "sources": whereabouts(recipe.data)}
+            (folder / FILES_READ).write_text(json.dumps(read), encoding="ascii")
+        columns = store.schema(recipe.stage, images=images is not None)
         files = [folder / f"{split}.arrow" for split in splits]
         for file, (split, chosen) in zip(files, splits.items(), strict=True):
             store.select(everything, file, columns, chosen)
@@ -206,8 +252,9 @@ class _Builder:
             ledger.note(note)
         for table in part.tables:
             left = None if part.first_rows is None else part.first_rows - (ledger.read - start)
-            reader = TableReader(source, self._recipe.stage, self._raw, ledger)
+            reader = TableReader(source, self._recipe.stage, self._raw, ledger, self.images)
             yield from reader.records(itertools.islice(table(ledger.note), left))
+            self.saw_images |= reader.any_images
             if reader.layout:
                 entry["shapes"] = list(dict.fromkeys([*entry["shapes"], reader.layout.describe()]))
                 entry["unused_columns"] = list(dict.fromkeys(entry["unused_columns"] + reader.layout.unused))

@@ -25,7 +25,9 @@ def suffix(path: File) -> str:
 
 def read_file(path: File, source: Source, note: Note) -> Iterator[Row]:
     with explained(path):
-        yield from _rows(path, source, note)
+        for row in _rows(path, source, note):
+            row.origin = row.origin or path
+            yield row
 
 
 def _rows(path: File, source: Source, note: Note) -> Iterator[Row]:

@@ -7,14 +7,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from alignment.data.encoded_images import encoded_length
+from alignment.data.image_marks import Mark, marks_in
 from alignment.errors import UserError
 
 # About a million tokens, and far deeper than any tool schema.
 MAX_ROW_CHARS = 4_000_000
 MAX_DEPTH = 64
 MAX_TURNS = 2_000
+MAX_IMAGES = 1_000
+MAX_IMAGE_BYTES = 64_000_000  # Of one file, and of all the images that stand in one row.
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARS:,} characters"
 TOO_DEEP = f"the row nests deeper than the limit of {MAX_DEPTH} levels"
+_SMALL = 2_000  # Values that are not worth a look for images.
 
 HELD_OUT = ("validation", "valid", "val", "dev", "eval", "evaluation", "heldout", "holdout", "test")
 
@@ -39,6 +44,7 @@ class Row:
     values: dict[str, Any]
     fault: str | None = None  # Why it could not be read.
     flat: bool = False  # From a table, where a list can only be spelt as text.
+    origin: Any = None  # The file that its images' paths are relative to, or an `image_files.Shelf`.
 
 
 @dataclass(slots=True)
@@ -60,6 +66,12 @@ class Record:
     gold: Turn | None = None  # The answer that was taken off the conversation, in a stage that samples its own.
 
     @property
+    def marks(self) -> list[Mark]:
+        """Its images, in order."""
+        said = [turn["content"] for turns in (self.prompt, *self.answers) for turn in turns]
+        return [mark for text in (*said, self.text or "") for mark in marks_in(text)]
+
+    @property
     def topic(self) -> str:
         """The first thing asked. Rows that share it, such as cuts of one conversation, are held out together."""
         turns = self.prompt + (self.answers[0] if self.answers else [])
@@ -71,21 +83,25 @@ def fingerprint(value: Any) -> bytes:
     return hashlib.blake2b(json.dumps(value, sort_keys=True, default=str).encode(), digest_size=16).digest()
 
 
-def check_size(values: dict[str, Any]) -> None:
-    """Refuse a row past the limits."""
-    size, level = 0, list(values.values())
+def check_size(values: dict[str, Any]) -> int:
+    """Refuse a row past the limits. Returns how much of it is images, which have a limit of their own."""
+    size, images, level = 0, 0, list(values.values())
     for _ in range(MAX_DEPTH):
         inner: list[Any] = []
         for value in level:
-            size += len(value) if isinstance(value, str) else 1
+            encoded = encoded_length(value) if isinstance(value, str | bytes) and len(value) > _SMALL else 0
+            size += len(value) - encoded if isinstance(value, str) else 1
+            images += encoded
             if isinstance(value, dict):
                 inner.extend(value.values())
             elif isinstance(value, list):
                 inner.extend(value)
         if size > MAX_ROW_CHARS:
             raise Malformed(TOO_LARGE)
+        if images > MAX_IMAGE_BYTES:
+            raise Malformed(f"the images in the row are larger than the limit of {MAX_IMAGE_BYTES:,} bytes; give paths")
         if not inner:
-            return
+            return images
         level = inner
     raise Malformed(TOO_DEEP)
 

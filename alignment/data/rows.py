@@ -6,6 +6,7 @@ from typing import Any
 
 from alignment.data import gold, labels, rated_turns, turns
 from alignment.data.assembly import Assembler, Values, ends_with_answer
+from alignment.data.image_parts import text_length
 from alignment.data.json_cells import JsonCells
 from alignment.data.layout import MARKS, Layout
 from alignment.data.names import negates
@@ -51,7 +52,8 @@ class RowReader:
                 self._mask_faulted(record)
         for turn in annotated:
             self._pass_over(turns.extra(turn))
-        if len(records) > 2 and sum(len(turn["content"]) + 50 for r in records for turn in r.prompt) > _MOST_CHARS:
+        lengths = (text_length(turn["content"]) + 50 for record in records for turn in record.prompt)
+        if len(records) > 2 and sum(lengths) > _MOST_CHARS:
             raise Malformed(f"its answers, each with the turns before it, pass the limit of {_MOST_CHARS:,} characters")
         return records
 

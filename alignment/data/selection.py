@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from alignment.data import image_groups
 from alignment.data.examples import Example
 from alignment.data.records import Ledger
 from alignment.recipe.schema import Recipe
@@ -55,11 +56,12 @@ class Catalog:
     contradictions: int = 0
     first_contradiction: str | None = None
     _seen: set[int] = field(default_factory=set)
+    images: image_groups.Shown = field(default_factory=dict)
 
     def accept(self, example: Example, source: int, own_eval: bool) -> bool:
         """Enter the example, unless it repeats an earlier one."""
         record, rows = example.record, self.recipe.stage_spec.rows
-        ids = [array("i", part).tobytes() for part in example.ids]
+        ids = [array("q", part).tobytes() for part in example.ids]
         label = rows == Rows.LABELLED and bool(record.label)
         # A weighted source stands alone: its rows must not give way to copies that have another weight.
         mix = self.recipe.data.mix
@@ -74,6 +76,8 @@ class Catalog:
                 self.contradictions += 1
                 self.first_contradiction = self.first_contradiction or record.where
         self._seen.add(key)
+        if marks := record.marks:
+            self.images[len(self.rows)] = tuple(mark.code for mark in marks)
         self.rows.append(record.rows)
         self.topics.append(_hash(str(self.recipe.train.seed).encode(), record.topic.encode()))
         self.sources.append(source)
@@ -85,7 +89,7 @@ class Catalog:
         return True
 
     def held_out(self, with_own_eval: set[int]) -> np.ndarray:
-        """Which examples are for evaluation: a source's own held-out rows, and otherwise whole prompts."""
+        """Which examples are for evaluation: a source's own held-out rows, and otherwise whole prompts or images."""
         data = self.recipe.data
         topics, own = np.array(self.topics), np.array(self.own_eval, dtype=bool)
         sources, marked = np.array(self.sources), np.array(self.marked, dtype=bool)
@@ -94,6 +98,8 @@ class Catalog:
         free = ~np.isin(sources, [*with_own_eval, *np.unique(sources[own])])
         if shared := int(np.isin(topics[own], topics[~own & ~free]).sum()):
             self.ledger.note("A prompt of the source's own held-out split also opens a training row", shared)
+        for example, code in image_groups.groups(self.images).items():
+            topics[example] = _hash(str(self.recipe.train.seed).encode(), str(code).encode())
         wanted = data.eval_rows
         if wanted is not None and wanted > free.sum() // 2 > 0:
             self.ledger.note(f"data.eval_rows={wanted} is more than half of the rows, so half are held out")
@@ -107,6 +113,9 @@ class Catalog:
             if not chosen:
                 self.ledger.note("Nothing is held out, because every row opens with the same prompt")
             held |= np.isin(topics, np.array(chosen, dtype=np.uint64))
+        trained = {code for example, codes in self.images.items() if not held[example] for code in codes}
+        if seen := {self.rows[at] for at, codes in self.images.items() if held[at] and not trained.isdisjoint(codes)}:
+            self.ledger.note("An image of a held-out row is also in a training row", len(seen))
         return held
 
     def marked_or_all(self) -> np.ndarray:

@@ -1,25 +1,32 @@
 """Turn a table's rows, whatever their shape, into records."""
 
+import contextlib
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from alignment.data import gold, labels, turns
+from alignment.data import gold, image_rows, labels, turns
 from alignment.data.advice import override
 from alignment.data.columns import recognise, recognise_prompts
 from alignment.data.contests import BranchReader, ContestReader
+from alignment.data.encoded_images import without_encoded
+from alignment.data.image_columns import ImageColumns, passed_over
+from alignment.data.image_files import ImageReader
 from alignment.data.layout import Layout
 from alignment.data.names import is_known, negates, polarity
-from alignment.data.records import HELD_OUT, Dropped, Ledger, Malformed, Record, Row, Unclear, check_size
+from alignment.data.records import HELD_OUT, Dropped, Ledger, Malformed, Record, Row, Turn, Unclear, check_size
 from alignment.data.rows import RowReader
 from alignment.data.sample import Sample
 from alignment.data.single_answers import SingleReader
 from alignment.data.values import normal, value_at
 from alignment.errors import UserError
 from alignment.recipe.data_schema import Data, Source
+from alignment.recipe.image_schema import Images
 from alignment.specs import STAGES, Rows
 
 SAMPLE_ROWS = 200
+_SAMPLE_IMAGE_BYTES = 32_000_000  # Fewer rows are sampled where they hold this much of images.
 _SURVEYED_ROWS = 20_000  # Read on after an error, so that its advice fits the file and not only one row.
 _LISTED_KEYS = 12
 _MOST_COLUMNS = 1000  # Rows that each bring new keys must not each cost a new recognition.
@@ -27,9 +34,12 @@ _READERS: dict[str, type[RowReader]] = {"single": SingleReader, "contest": Conte
 
 
 class TableReader:
-    """Reads the rows of one table. `raw` leaves transcripts as text."""
+    """Reads the rows of one table. `raw` leaves transcripts as text. By default, only images' headers are read."""
 
-    def __init__(self, source: Source, stage: str, raw: bool, ledger: Ledger) -> None:
+    def __init__(
+        self, source: Source, stage: str, raw: bool, ledger: Ledger, images: ImageReader | None = None
+    ) -> None:
+        self._images, self._image_columns = images or ImageReader(Images()), ImageColumns(source.columns)
         self._source, self._stage, self._raw, self._ledger = source, stage, raw, ledger
         self._labels = labels.LabelReader(source.labels)
         self._names: dict[str, str] = {}  # Each column's first spelling, which later rows need not keep to.
@@ -39,12 +49,11 @@ class TableReader:
         self._sample: list[dict[str, Any]] = []
         self._online, self._imitates = STAGES[stage].is_online, STAGES[stage].rows == Rows.CONVERSATIONS
         self._reader: RowReader | None = None
+        self._had_images = self.any_images = False  # The last row, and any so far.
         self.layout: Layout | None = None
 
     def records(self, rows: Iterator[Row]) -> Iterator[Record]:
-        head = list(itertools.islice(rows, SAMPLE_ROWS))
-        self._sample = [self._respell(row.values) for row in head if not row.fault and _is_within_limits(row)]
-        rest, sound = itertools.chain(head, rows), False
+        rest, sound = itertools.chain(self._sampled(rows), rows), False
         for row in rest:
             place = (self._ledger.enter(),)
             try:
@@ -62,6 +71,8 @@ class TableReader:
                 sound, split = True, self._reader.parts.get(row.values, "split")
                 held = split is not None and normal(str(split)).startswith(HELD_OUT)
                 columns = {name: value for name, value in row.values.items() if name not in self._prompt_columns}
+                if self._had_images:
+                    columns = without_encoded(columns)
                 if named := self._source.columns.completion if self._online else None:
                     columns[gold.STORED] = gold.as_turn(value_at(row.values, named))
                 for record in records:
@@ -70,12 +81,46 @@ class TableReader:
         if self._reader and (unread := list(self._reader.unread)):
             listing = ", ".join(key[:40] for key in unread[:_LISTED_KEYS]) + ", ..." * (len(unread) > _LISTED_KEYS)
             self._ledger.note(f"Parts of turns that are not used: {listing}")
+        if self._reader:
+            self._account_for_images(row)
+
+    def _sampled(self, rows: Iterator[Row]) -> list[Row]:
+        """The first rows, which are entered in the sample."""
+        head, images = [], 0
+        for row in itertools.islice(rows, SAMPLE_ROWS):
+            head.append(row)
+            with contextlib.suppress(Malformed):
+                if not row.fault:
+                    images += check_size(row.values)
+                    self._sample.append(self._respell(self._image_columns.take(row)[1]))
+            if images > _SAMPLE_IMAGE_BYTES:
+                break
+        return head
+
+    def _account_for_images(self, last: Row) -> None:
+        assert self.layout is not None
+        try:
+            self._image_columns.check_found()
+        except Unclear as cause:
+            self._stop(last, cause, iter(()))
+        for name, is_filled in self._image_columns.found.items():
+            if is_filled:
+                self.layout.roles.setdefault("images", []).append(name)
+            else:
+                self.layout.unused.append(name)
+                self._ledger.note(f"'{name}' is empty in every row, so no image is read from it")
+        if not (self.any_images or self._online or self._image_columns.is_named):
+            for name in passed_over(self.layout.unused, Sample(list(self._names.values()), self._sample))[:1]:
+                self._ledger.note(
+                    f"'{name}' seems to hold images, and is not read; {override('columns.images', name)} reads it"
+                )
 
     def _read(self, row: Row) -> list[Record]:
         if row.fault:
             raise Malformed(row.fault)
-        check_size(row.values)
-        known, row.values = len(self._names), self._respell(row.values)
+        encoded = check_size(row.values)
+        cells, values = self._image_columns.take(row)
+        known, row.values = len(self._names), self._respell(values)
         if self.layout is None:
             self._recognise(row)
         elif len(self._names) > known:  # A column may first appear far into a file.
@@ -92,7 +137,46 @@ class TableReader:
                     f"'{name}' seems to say that this answer is bad. To train on the good answers only, add "
                     f"{override('columns.label', name)}; to train on all, {override('columns.label', '')}."
                 )
-        return self._reader.read(row.values, row.flat)
+        records = self._reader.read(row.values, row.flat)
+        if encoded:
+            image_rows.check_length(records)
+        has_images = self._place_images(row, cells, records)
+        self._had_images = has_images or (encoded > 0 and not self._online)
+        self.any_images |= has_images
+        return records
+
+    def _place_images(self, row: Row, cells: dict[str, Any], records: list[Record]) -> bool:
+        columns = self._image_columns
+        listed = columns.sources(cells) if cells else []
+        has_images = image_rows.inspect(records, row.values, bool(listed))
+        if has_images and self._online:
+            cure = f" To leave them out, add {override('columns.images', '')}." if listed else ""
+            raise Unclear(
+                f"it has an image, and {self._stage} takes text only. sft, reward, dpo and kto take images.{cure}"
+            )
+        if records and (has_images or columns.found or columns.is_expected):
+            folder = self._source.image_dir
+            placer = image_rows.Placer(
+                listed if columns.found or columns.is_expected else None,
+                lambda source: self._images.mark(source, row.origin, folder),
+            )
+            try:
+                placer.place(records, lambda: self._conversation(row))
+            except Malformed as cause:
+                if not columns.found:
+                    columns.check_found()
+                if listed and not (self.any_images or columns.is_named):
+                    raise Malformed(
+                        f"{cause} (for rows without their images, add {override('columns.images', '')})"
+                    ) from None
+                raise
+        return has_images
+
+    def _conversation(self, row: Row) -> list[Turn]:
+        """All the turns of a row, some of which may come after its last rated or trained answer."""
+        assert self._reader is not None
+        parts = self._reader.parts
+        return parts.finish(row.values, parts.history(parts.get(row.values, "messages")), []).prompt
 
     def _survey(self, rows: Iterator[Row]) -> Iterator[bool]:
         """For each further row, whether it is well formed."""
@@ -131,7 +215,7 @@ class TableReader:
         return respelt
 
     def _recognise(self, row: Row) -> None:
-        names, columns = list(self._names.values()), self._source.columns
+        names, columns = list(self._names.values()), dataclasses.replace(self._source.columns, images=None)
         rows = [*self._sample, row.values] if self.layout or not self._sample else self._sample
         if self._online:
             layout = recognise_prompts(names, rows, columns)
@@ -175,11 +259,3 @@ class TableReader:
                 f"no column is known to hold the prompt. If one of {', '.join(layout.unused)} does, add "
                 f"data.columns.prompt=NAME; if {' and '.join(names)} each begin with it, data.columns.prompt=''."
             )
-
-
-def _is_within_limits(row: Row) -> bool:
-    try:
-        check_size(row.values)
-    except Malformed:
-        return False
-    return True

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from alignment.data.image_marks import Mark
 from alignment.data.selection import Catalog
 from alignment.recipe.schema import Loss
 from alignment.specs import Rows
@@ -41,6 +42,17 @@ def describe(catalog: Catalog, kept: np.ndarray, train_copies: np.ndarray) -> di
         good = int(train_copies[np.array(catalog.labels, dtype=bool)].sum())
         figures |= {"desirable": good, "undesirable": int(train_copies.sum()) - good}
     return figures
+
+
+def describe_images(catalog: Catalog, kept: np.ndarray, marks: list[Mark]) -> dict[str, Any]:
+    shown = {example: codes for example, codes in catalog.images.items() if kept[example]}
+    largest = max(marks, key=lambda mark: (mark.width * mark.height, mark.width))
+    return {
+        "count": len(marks),
+        "rows": len({row for example in shown for row in catalog.rows[example]}),
+        "most_in_a_row": max(map(len, shown.values())),
+        "largest": [largest.width, largest.height],
+    }
 
 
 def class_weights(good: int, bad: int, loss: Loss) -> dict[str, float]:

@@ -14,6 +14,7 @@ from alignment.files import file_hash, write_atomically
 from alignment.specs import STAGES, Rows
 
 _IDS = pa.list_(pa.int32())
+_CODED_IDS = pa.list_(pa.int64())
 _COLUMNS = {
     Rows.CONVERSATIONS: [("input_ids", _IDS), ("loss_mask", pa.list_(pa.int8()))],
     Rows.PAIRS: [("prompt_ids", _IDS), ("chosen_ids", _IDS), ("rejected_ids", _IDS)],
@@ -24,8 +25,9 @@ _BATCH_ROWS = 512
 _SEAL = "hashes.json"
 
 
-def schema(stage: str, packed: bool = False) -> pa.Schema:
-    own = _COLUMNS[STAGES[stage].rows]
+def schema(stage: str, packed: bool = False, images: bool = False) -> pa.Schema:
+    """An image's code takes 64 bits."""
+    own = [(name, _CODED_IDS if images and kind == _IDS else kind) for name, kind in _COLUMNS[STAGES[stage].rows]]
     return pa.schema([*own, *([("seq_lengths", _IDS)] if packed else []), ("source_row", pa.int64())])
 
 
@@ -84,7 +86,7 @@ def select(source: Path, target: Path, columns: pa.Schema, copies: np.ndarray) -
             picked = np.repeat(np.arange(len(batch)), copies[start : start + len(batch)])
             start += len(batch)
             if len(picked):
-                writer.write_batch(batch.take(picked))
+                writer.write_batch(batch.take(picked).cast(columns))
 
 
 def digest(paths: list[Path]) -> str:
@@ -144,6 +146,7 @@ def pack(path: Path, size: int) -> int:
             mask[np.cumsum(sizes[:-1], dtype=int)] = 0  # Or the document before would be trained to predict this one.
             return [tokens, mask, sizes, source_rows[row[0]].as_py()]
 
-        count = write(packed, schema("sft", packed=True), map(joined, best_fit(lengths, size)))
+        columns = schema("sft", packed=True, images=ids.type == _CODED_IDS)
+        count = write(packed, columns, map(joined, best_fit(lengths, size)))
     packed.replace(path)
     return count

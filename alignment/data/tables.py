@@ -10,7 +10,8 @@ from typing import Any
 from alignment.data.archives import File
 from alignment.data.charsets import Note, no_note, open_text
 from alignment.data.columns import is_known, normal
-from alignment.data.records import MAX_ROW_CHARS, TOO_LARGE, Malformed, Row
+from alignment.data.image_columns import NAMES as IMAGE_NAMES
+from alignment.data.records import MAX_IMAGE_BYTES, MAX_ROW_CHARS, TOO_LARGE, Malformed, Row
 from alignment.errors import UserError
 
 HEADER_SEARCH_ROWS = 30
@@ -48,7 +49,7 @@ def table_rows(lines: Iterator[Line], mapped: set[str], note: Note = no_note) ->
     names = [str(name).strip("\ufeff \t\n\xa0") for name in header]
     plain = [normal(name) for name in names]
     for name in names:
-        if plain.count(normal(name)) > 1 and (is_known(name) or normal(name) in mapped):
+        if plain.count(normal(name)) > 1 and (is_known(name) or normal(name) in (*mapped, *IMAGE_NAMES)):
             raise UserError(f"{where}: two columns are called '{name}'. Rename or remove one.")
     if above := sum(not re.match(r"sep=|```", str(cells[0])) for _, cells in head[:start]):
         rows = f"{above} rows above it were" if above > 1 else "row above it was"
@@ -72,7 +73,7 @@ def table_rows(lines: Iterator[Line], mapped: set[str], note: Note = no_note) ->
 
 
 def read_csv(path: File, encoding: str, mapped: set[str], tabs: bool, note: Note = no_note) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS + MAX_IMAGE_BYTES))
     with open_text(path, encoding) as file:
         head = file.read(1 << 18).lstrip("\ufeff")
     declared = re.match(r'"?sep=(.)"?\n', head)

@@ -5,7 +5,7 @@ import os
 import re
 from typing import Any
 
-from alignment.data import blocks, tool_use
+from alignment.data import blocks, image_parts, tool_use
 from alignment.data.records import MAX_TURNS, Malformed, Turn
 from alignment.data.tool_use import tools as tools
 from alignment.data.values import Fields, flag, normal, parsed, typed
@@ -204,6 +204,8 @@ def _pieces(role: str, fields: Fields, unread: blocks.Unread) -> list[blocks.Pie
         pieces = [("text", blocks.result_text(content, unread))]
     else:
         pieces = list(blocks.pieces(content, unread))
+    if isinstance(fields.peek("images"), list):  # Ollama's.
+        pieces[:0] = [("text", image_parts.reference(image_parts.source_of(each))) for each in fields.take("images")]
     for key in _REASONING_KEYS if role == "assistant" else ():
         if isinstance(fields.peek(key), str | list | dict):
             piece = ("reasoning", blocks.words(fields.take(key), unread))

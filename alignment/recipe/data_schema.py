@@ -31,6 +31,7 @@ class Columns:
     reasoning: Any = None  # Column of the reasoning that leads to the answer; for several answers, one for each.
     turn: str | None = None  # Column that names the turn that a label is about, by its id or its number.
     template_args: str | None = None  # Column of a row's own arguments to the chat template.
+    images: Any = None  # Column, or list of columns, of a row's images. Default: image or images.
 
 
 @dataclass
@@ -62,6 +63,7 @@ class Source:
     columns: Columns = field(default_factory=Columns)
     labels: Labels = field(default_factory=Labels)
     parse_json: bool | None = field(default=None, kw_only=True)  # Read JSON text as turns? Default: by the values.
+    image_dir: str | None = field(default=None, kw_only=True)  # The images' folder or zip; MIMIC-IT's file of them.
 
 
 @dataclass

@@ -21,7 +21,7 @@ _INCIDENTAL = (
 _OF_VALIDATION = ("train.eval_steps", "train.eval_rows", "mezo.eval_steps")
 # Null values are left out of an id, except inside `data.mix`. These keys came after the first release, so they are
 # left out there too, and the ids of that release stay as they were.
-_LATER_SOURCE_KEYS = ("parse_json", "reasoning", "turn", "template_args", "numbering")
+_LATER_SOURCE_KEYS = ("parse_json", "reasoning", "turn", "template_args", "numbering", "images", "image_dir")
 _LATER_SWITCHES = ("use_dora", "use_rslora")  # Likewise while they are off.
 
 

@@ -4,11 +4,11 @@ import dataclasses
 import itertools
 import math
 import shlex
-import shutil
 from pathlib import Path
 from typing import Any
 
 from alignment.data import first_release
+from alignment.data.image_store import copy_prepared
 from alignment.errors import UserError
 from alignment.files import building, is_local
 from alignment.inputs import Inputs, data_damage, gather_inputs, pinned_origin, stored_chat
@@ -108,7 +108,7 @@ def _mend_data(run: Run, recipe: Recipe) -> None:
     if data.digest != run.record()["data"]["digest"]:
         raise UserError(f"{damaged}, and preparing the data again gives other rows. {_ELSEWHERE}")
     with building(run.data) as folder:
-        shutil.copytree(data.folder, folder, dirs_exist_ok=True)
+        copy_prepared(data.folder, folder)
     print(f"{damaged}, so the same rows were prepared again.")
 
 

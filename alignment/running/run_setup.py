@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Sequence
 
 from alignment import checkpoints
+from alignment.data.image_store import copy_prepared
 from alignment.data.lengths import counted_lengths
 from alignment.data.prepare import open_prepared
 from alignment.data.validation_rows import check_plan
@@ -35,9 +36,11 @@ def create(run: Run, recipe: Recipe, plan: Plan, inputs: Inputs, deviations: Seq
     if given_rows.were_given(recipe.data.path):
         given_rows.keep_private(run.folder)
     with building(run.data) as folder:
-        shutil.copytree(inputs.data.folder, folder, dirs_exist_ok=True)
+        copy_prepared(inputs.data.folder, folder)
     with building(run.tokenizer) as folder:
         inputs.chat.tokenizer.save_pretrained(folder)
+        if inputs.data.images is not None:
+            inputs.chat.vision.save(folder)
     write_atomically(run.recipe_file, to_yaml(dataclasses.replace(recipe, commits=inputs.commits)))
     link = {"stage": recipe.stage, "method": recipe.method, "experiment_id": plan.experiment_id}
     base = inputs.origin.base_identity() if recipe.uses_adapter else None

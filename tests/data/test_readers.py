@@ -188,7 +188,7 @@ BAD_LINES = {
     "larger than the limit": b'{"prompt": "' + b"q" * MAX_ROW_CHARS + b'", "chosen": "a", "rejected": "b"}',
     "nests deeper": nested(MAX_DEPTH + 1),
     "deeper than the limit": nested(200_000),
-    "only text parts": b'{"prompt": [{"type": "image_url"}], "chosen": "a", "rejected": "b"}',
+    "only text and images": b'{"prompt": [{"type": "input_audio"}], "chosen": "a", "rejected": "b"}',
     "role 'narrator'": b'{"prompt": [{"role": "narrator", "content": "q"}], "chosen": "a", "rejected": "b"}',
 }
 

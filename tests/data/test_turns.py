@@ -198,8 +198,8 @@ def test_exchanges_keyed_by_speaker(turns_of):
     [
         ({"role": "user", "id": "m1", "inhalt": "q"}, "has 'inhalt', which is not read"),
         ({"role": "user", "content": None, "payload": {"text": "q"}}, "has 'payload'"),
-        (said("user", [block("q"), {"type": "image_url", "image_url": {"url": "x"}}]), "type 'image_url'"),
-        (said("user", [{"image": {"format": "png"}}]), "type 'image'"),
+        (said("user", [block("q"), {"type": "video", "video": "x"}]), "type 'video'"),
+        (said("user", [{"audio": {"format": "wav"}}]), "type 'audio'"),
         (A | {"mask": 1}, "could mean trained or not trained"),
     ],
 )
