@@ -50,6 +50,31 @@ class SegmentAttention:
         self._keys = functools.cache(functools.partial(_keys, layout))
         self._masks: dict[tuple[object, ...], Tensor] = {}
         self._tiles: dict[tuple[object, ...], tuple[list[list[Tensor]], Tensor]] = {}
+        self.images: list[tuple[np.ndarray, np.ndarray]] = []  # Each one's tokens, and its document through them.
+
+    def mark_images(self, is_image: np.ndarray) -> None:
+        """Says which tokens are those of images. In some models they attend to all of their image."""
+        for count, path in zip(self.query_lengths, self.layout.paths, strict=True):
+            edges = np.flatnonzero(np.diff(is_image[path[-count:]], prepend=False, append=False)) + len(path) - count
+            self.images += [(path[start:end], path[:end]) for start, end in edges.reshape(-1, 2) if end - start > 1]
+
+    def across_images(
+        self, output: Tensor, query: Tensor, key: Tensor, value: Tensor, options: Options, sinks: Tensor | None
+    ) -> Tensor:
+        """`output` of a causal call, with the tokens of images computed again to see their later ones too."""
+        sides = list(zip(*self.images, strict=True))
+        rows, columns = (torch.as_tensor(np.concatenate(side), device=query.device) for side in sides)
+        parts = [
+            part.to(output.dtype).index_select(0, index).split([len(each) for each in side])
+            for part, index, side in zip((query, key, value), (rows, columns, columns), (*sides, sides[1]), strict=True)
+        ]
+        again = []
+        for queries, keys, values in zip(*parts, strict=True):
+            places = torch.arange(len(keys), device=query.device)
+            mask = _hidden((places[-len(queries) :, None] - places).clamp(min=0), options.window, torch.float32)
+            blocks = (part[None] for part in (queries, keys, values))
+            again.append(checkpoint(_written_out, *blocks, mask, options, sinks, use_reentrant=False)[0])
+        return output.index_copy(0, rows, torch.cat(again).to(output.dtype))
 
     def __call__(
         self,
@@ -178,7 +203,7 @@ def _stack_blocks(
     layout: Layout, window: int | None, heads: int, device: torch.device
 ) -> tuple[list[list[Tensor]], Tensor]:
     """Each stack's query and key tokens, with its blocks' first and last places; and each token's row of the output."""
-    blocks, paths = [], np.split(layout.key_index, list(itertools.accumulate(layout.key_lengths))[:-1])
+    blocks, paths = [], layout.paths
     for queries, path in zip(layout.query_lengths, paths, strict=True):
         blocks += [
             (path[end - size : end], path[start:end]) for size, start, end in _blocks(queries, len(path), window)

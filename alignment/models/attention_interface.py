@@ -85,8 +85,10 @@ def register(fallback: str) -> str:
             return torch.empty(1, 1, 0, window or 0, dtype=torch.bool, device=kwargs["device"])
         if isinstance(listener, SegmentAttention):
             # It holds nothing, and says the window by its shape, which survives any move or cast on the way to a layer.
-            window = window_of(mask_function, max(listener.key_lengths))
-            mask = torch.empty(1, 1, 0, window or 0, dtype=torch.bool, device=kwargs["device"])
+            # Its second side is 2 where the tokens of an image attend to its later ones.
+            both_ways = _looks_ahead(mask_function, listener)
+            window = window_of(_causal(mask_function) if both_ways else mask_function, max(listener.key_lengths))
+            mask = torch.empty(1, 1 + both_ways, 0, window or 0, dtype=torch.bool, device=kwargs["device"])
             mask.segment_attention = listener  # type: ignore[attr-defined]  # Some layers hand on no keywords.
             return mask
         if listener:
@@ -107,7 +109,7 @@ def register(fallback: str) -> str:
         segment_attention: SegmentAttention | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        is_ours = attention_mask is not None and attention_mask.shape[:-1] == (1, 1, 0)
+        is_ours = attention_mask is not None and attention_mask.shape[:-1] in ((1, 1, 0), (1, 2, 0))
         if isinstance(listener := _listener.get(), Pass):
             if attention_mask is None or not is_ours:
                 raise Unserved(f"{type(module).__name__} makes a mask of its own")
@@ -128,12 +130,25 @@ def register(fallback: str) -> str:
         query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
         window, sinks = attention_mask.shape[-1], kwargs.get("s_aux")
         output = segment_attention(query, key, value, options.scale, options.dropout, window, options.softcap, sinks)
+        if attention_mask.shape[1] == 2:
+            output = segment_attention.across_images(output, query, key, value, replace(options, window=window), sinks)
         return output[None], None
 
     name = _NAMES[fallback == "eager"]
     AttentionInterface.register(name, attend)
     AttentionMaskInterface.register(name, make_mask)
     return name
+
+
+def _looks_ahead(mask_function: Callable[..., Tensor], attention: SegmentAttention) -> bool:
+    if not attention.images:
+        return False
+    zero, first, second = torch.tensor([0, *attention.images[0][0][:2]], device="cpu")
+    return bool(mask_function(zero, zero, first, second))
+
+
+def _causal(mask_function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda row, head, query, key: mask_function(row, head, query, key).cpu() & (key <= query)
 
 
 def window_of(mask_function: Callable[..., Tensor], length: int) -> int | None:

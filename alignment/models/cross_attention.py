@@ -28,6 +28,8 @@ def serve_text(model: Any) -> Any:
 
 def _with_unseen_image(backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     ids = args[0] if args else kwargs.get("input_ids")
+    if kwargs.get(_FEATURES) is not None:  # `generate` hands them back under this name as well.
+        return args, kwargs | {"image_encoder_embeddings": None}
     if ids is None or kwargs.get(_MASK) is not None:
         return None
     nothing = torch.zeros(len(ids), 1, backbone.config.vision_config.embed_dim, dtype=backbone.dtype, device=ids.device)
@@ -35,14 +37,21 @@ def _with_unseen_image(backbone: Any, args: tuple[Any, ...], kwargs: dict[str, A
     return args, kwargs | {"pixel_values": None, "image_encoder_embeddings": None} | unseen
 
 
-def attended_images(images: list[Tensor], seen: Tensor) -> dict[str, Tensor]:
-    """The arguments for rows whose tokens see one image each.
+def resampled(backbone: Any, pixels: Tensor) -> Tensor:
+    """One image's [latents, width]."""
+    pixels = pixels.reshape(1, *pixels.shape[-3:]).to(backbone.dtype)
+    return backbone.perceiver_resampler(backbone.vision_model(pixel_values=pixels).last_hidden_state)[0]
 
-    `images` has each row's [images, latents, width]. `seen` [rows, length] has a place among those, or -1 for none.
-    """
-    features = nn.utils.rnn.pad_sequence(images, batch_first=True)
-    places = torch.arange(features.shape[1], device=seen.device)
-    return {_FEATURES: features.flatten(0, 1), _MASK: seen[..., None] == places}
+
+def attended_images(images: list[list[Tensor]], is_image: Tensor, is_end: Tensor) -> dict[str, Tensor]:
+    """The arguments for rows with these images. A token sees the latest one, unless a text has ended since."""
+    most, like = max(map(len, images)), next(image for row in images for image in row)
+    features = torch.stack([image for row in images for image in row + [torch.zeros_like(like)] * (most - len(row))])
+    places = torch.arange(is_image.shape[1], device=is_image.device)
+    latest = (places * is_image).cummax(1).values
+    ends = is_end.cumsum(1) - is_end.long()
+    seen = is_image.cumsum(1) * (ends == ends.gather(1, latest))
+    return {_FEATURES: features, _MASK: seen[..., None] == torch.arange(1, most + 1, device=seen.device)}
 
 
 def table_size(table: nn.Module) -> int:

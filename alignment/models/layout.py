@@ -1,5 +1,6 @@
 """Lays a padded or packed batch out as one row of tokens, with no padding and each common prefix once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,29 +21,30 @@ class Layout:
     key_lengths: list[int]  # per segment
     key_index: np.ndarray  # [sum(key_lengths)], each key's index in `tokens`
 
+    @property
+    def paths(self) -> list[np.ndarray]:
+        """Each segment's keys."""
+        return np.split(self.key_index, np.cumsum(self.key_lengths[:-1], dtype=int))
+
 
 def build_layout(
     input_ids: np.ndarray, attention_mask: np.ndarray | None = None, position_ids: np.ndarray | None = None
 ) -> Layout | None:
     """All three arrays are [batch, length]. None when a row's mask has a hole, which has no unpadded equivalent."""
-    documents = []
-    for row in range(len(input_ids)):
-        spans = _spans(row, input_ids.shape[1], attention_mask, position_ids)
-        if spans is None:
-            return None
-        for start, end in spans:
-            positions = np.arange(end - start) if position_ids is None else position_ids[row, start:end]
-            # Two tokens have the same hidden state when they and all before them agree in id and position.
-            documents.append((positions.astype(np.int64) << 32 | input_ids[row, start:end], row, start))
-    if not documents:
+    if not (spans := documents(input_ids.shape, attention_mask, position_ids)):
         return None
+    rows = []
+    for row, start, end in spans:
+        positions = np.arange(end - start) if position_ids is None else position_ids[row, start:end]
+        # Two tokens have the same hidden state when they and all before them agree in id and position.
+        rows.append((np.stack([input_ids[row, start:end], positions], 1).astype(np.int64), row, start))
 
     # In sorted order, no earlier document shares more with a document than the one just before it.
-    documents.sort(key=lambda document: document[0].tobytes())
+    rows.sort(key=lambda document: document[0].tobytes())
     gather = np.zeros(input_ids.shape, dtype=np.int64)
-    previous = path = np.empty(0, dtype=np.int64)
+    previous, path = np.empty((0, 2), dtype=np.int64), np.empty(0, dtype=np.int64)
     own, paths, computed = [], [], 0
-    for codes, row, start in documents:
+    for codes, row, start in rows:
         shared = _common_length(previous, codes)
         path = np.concatenate([path[:shared], np.arange(computed, computed + len(codes) - shared)])
         gather[row, start : start + len(codes)] = path
@@ -53,13 +55,25 @@ def build_layout(
         previous = codes
     flat = np.concatenate(own)
     return Layout(
-        tokens=flat & 0xFFFFFFFF,
-        positions=flat >> 32,
+        tokens=flat[:, 0].copy(),
+        positions=flat[:, 1].copy(),
         gather=gather,
         query_lengths=[len(codes) for codes in own],
         key_lengths=[len(path) for path in paths],
         key_index=np.concatenate(paths),
     )
+
+
+def documents(
+    shape: Sequence[int], attention_mask: np.ndarray | None, position_ids: np.ndarray | None
+) -> list[tuple[int, int, int]] | None:
+    """Each one's row, start and end. None when a row's mask has a hole."""
+    found = []
+    for row in range(shape[0]):
+        if (spans := _spans(row, shape[1], attention_mask, position_ids)) is None:
+            return None
+        found += [(row, start, end) for start, end in spans]
+    return found
 
 
 def _spans(
@@ -80,5 +94,5 @@ def _spans(
 
 def _common_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
+    differences = np.flatnonzero((first[:length] != second[:length]).any(1))
     return int(differences[0]) if len(differences) else length

@@ -15,6 +15,7 @@ from alignment.errors import KernelFailed, RunFailed, UserError
 from alignment.models import attention_kernels, head, kernel_check, recurrent
 from alignment.models.attention_interface import Requests, Unserved
 from alignment.models.attention_kernels import Options
+from alignment.models.cross_attention import cross_attends
 from alignment.models.dropout import noise_rates, without_noise
 from alignment.models.experts import stacks
 from alignment.models.fingerprint import digest
@@ -25,6 +26,7 @@ from alignment.models.probes import fixed_routing
 from alignment.models.route import Route
 from alignment.models.trials import Harness as Harness
 from alignment.models.trials import Result, Trials
+from alignment.models.vision import eyes_of
 from alignment.paths import cache_dir
 from alignment.recipe.schema import Recipe
 
@@ -124,6 +126,7 @@ class _Check:
         self.experts_fault = self._settle_experts() if stacks(self.model) else None
         self.take(Route())
         self._expected = self.trials.result(None)  # An error here is the model's own, and no kernel's.
+        self._on_image = self.trials.on_image(own=True) if eyes_of(self.model) else None
         limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
         requests = Requests(harness.longest or max(limit or 0, 1 << 15))
         self._unserved = self.board and self._attempt("attention", lambda: self._ask(requests), harness.sharding)
@@ -159,7 +162,8 @@ class _Check:
         """Each part's options that every rank has, fastest first."""
         device, dtype, board = self.harness.device, self.harness.dtype, self.board
         if board is None:
-            return {"head": [None]}
+            # TRL's head knows one table, and would leave the tokens of a second one out of the softmax.
+            return {"head": ["logits" if self.has_head and cross_attends(self.model) else None]}
         # A layer that the route's kernel does not serve takes the next that does.
         layers = [(each.kernel_width, each.options) for each in self.heads]
         if self._unserved and not layers:  # The plan still was a fast path, and the run says why it is not taken.
@@ -262,7 +266,18 @@ class _Check:
                 "This is not a causal language model: its tokens attend to later ones, so it would see the tokens that "
                 "it is trained to predict. Choose a decoder, or correct is_decoder or is_causal in its config.json."
             )
-        return leak or self._difference(found)
+        # Ranks may meet in a forward pass, so none leaves this one out because of what it has found.
+        on_image = None if packed else self._image_difference()
+        return leak or self._difference(found) or on_image
+
+    def _image_difference(self) -> str | None:
+        if self._on_image is None:
+            return None
+        error = relative_error(self.trials.on_image(own=False), self._on_image)
+        if self._on_image.isfinite().all() and not error <= _TOLERANCES[self.harness.coarse][0]:
+            return f"with an image, its outputs differ from those of the model's own forward pass by {error:.2g}"
+        self._figures["error_with_an_image"] = float(f"{error:.3g}")
+        return None
 
     def _difference(self, found: Result) -> str | None:
         own = self._expected

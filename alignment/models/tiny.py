@@ -13,6 +13,7 @@ from transformers import CONFIG_MAPPING, PreTrainedModel, PreTrainedTokenizerFas
 from alignment.errors import UserError
 from alignment.files import building
 from alignment.models.architecture import auto_class, skeleton
+from alignment.models.cross_attention import serve_text
 from alignment.models.tiny_config import VOCABULARY as VOCABULARY
 from alignment.models.tiny_config import limited, tiny_config
 from alignment.paths import cache_dir, shipped
@@ -83,7 +84,7 @@ def _config_class(family: str) -> Any:
 def _drawn(config: Any, seed: int) -> PreTrainedModel:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        return auto_class(config).from_config(config)
+        return serve_text(auto_class(config).from_config(config))
 
 
 def tiny_tokenizer(size: int = VOCABULARY, **options: Any) -> PreTrainedTokenizerFast:

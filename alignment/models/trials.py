@@ -12,10 +12,12 @@ from trl.trainer.utils import pad
 
 from alignment.models import attention_interface, attention_kernels, probes
 from alignment.models.attention_interface import Requests
+from alignment.models.image_features import TRIAL, TRIAL_SIZE
 from alignment.models.route import Route
 from alignment.models.sharded import trainable
 from alignment.models.shared_prefix import backbone_of
 from alignment.models.speed import unwrap_adapter
+from alignment.models.vision import eyes_of
 
 Rows = list[list[int]]
 Batch = dict[str, Any]
@@ -82,6 +84,21 @@ class Trials:
         """The model's own outputs for the last and shortest row, without the padding that it has in the batch."""
         with torch.no_grad():
             return self._forward(None, self._padded(self.rows[-1:]))[0].float().flatten()
+
+    def on_image(self, own: bool) -> Tensor:
+        """The hidden states of a row with an image. `own`: the model encodes it, and no other row shares it."""
+        eyes = eyes_of(self.model)
+        assert eyes is not None
+        image = [TRIAL if each == eyes.vision.token_id else each for each in eyes.vision.ids(*TRIAL_SIZE)]
+        batch = self._padded([[*row[:4], *image, *row[4:]] for row in self.rows[: 1 if own else 2]])
+        del batch["labels"]
+        if own:
+            batch |= eyes.own_inputs(batch["input_ids"], TRIAL)
+        states: list[Tensor] = []
+        watch = backbone_of(self.model).register_forward_hook(lambda *call: states.append(call[-1][0]))
+        with torch.no_grad(), attention_kernels.without_cudnn(), watch:
+            self.harness.forward(**batch, use_cache=False, **({} if self.head is None else {"logits_to_keep": 1}))
+        return states[0][0].float().flatten()
 
     def leak(self, route: Route, packed: bool = False) -> str | None:
         """How a token depends on what it must not. A gradient that is exactly 0 is so in any precision."""

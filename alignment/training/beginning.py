@@ -64,7 +64,8 @@ class Beginning(TrainerCallback):
     ) -> dict[str, float]:
         trainer, run = self.trainer, self.run
         quantization = base_quantization(trainer.recipe, run.origin(), trainer.plan.precision)
-        folder = reference_folder(run.record()["weights"], quantization, self.vocabulary, trainer.plan) / cache
+        weights = run.record()["weights"]
+        folder = reference_folder(weights, quantization, self.vocabulary, trainer.plan, trainer.image_settings) / cache
         cure = _OVERFLOW_CURES[trainer.args.fp16]
         return reference_log_probs(batches, trainer.score, folder, run.stop_file, cure, title)
 

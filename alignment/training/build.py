@@ -14,18 +14,23 @@ from alignment.data.validation_rows import ValidationPlan, plan_validation
 from alignment.errors import UserError
 from alignment.models import recurrent
 from alignment.models.dropout import noise_rates, without_noise
+from alignment.models.feature_cache import FeatureCache
 from alignment.models.head import install_head
 from alignment.models.loading import DTYPES, Start, check_fit, load_config, load_start, lora_config, plain_path_reason
 from alignment.models.route import Route
 from alignment.models.sharded import gather_in_call, trainable
 from alignment.models.speed import accelerate_model, unwrap_adapter
 from alignment.models.subset import train_token_rows
+from alignment.models.vision import see_images
+from alignment.planning.host import GIB
 from alignment.planning.plan import Plan
+from alignment.recipe.image_schema import LANGUAGE
 from alignment.recipe.origin import Origin
 from alignment.recipe.quantization import base_quantization
 from alignment.recipe.schema import Recipe
+from alignment.runs import Run
 from alignment.specs import METHODS, STAGES
-from alignment.training import strategy, trl_private
+from alignment.training import ranks, strategy, trl_private
 from alignment.training.arguments import common_fields
 from alignment.training.batching import Schedule
 from alignment.training.trainer import StepTrainer
@@ -44,6 +49,8 @@ class Built:
 
 
 def build(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, data: Prepared, folder: Path) -> Built:
+    if not data.images and (idle := set(recipe.images.parts) - {LANGUAGE}):
+        raise UserError(f"images.train names the {min(idle)}, and no row has an image to train it on. Remove it.")
     stage = trainer_class(recipe.stage, recipe.method)
     config = load_config(recipe, origin)
     if plan.sharding == "zero3" or base_quantization(recipe, origin):
@@ -93,6 +100,8 @@ def build(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, data: Prepared
     if plan.sharding == "zero3" and not fast:
         _check_head_can_be_gathered(trainer.model.get_output_embeddings(), start)
     trl_private.expose_head_bias(trainer.model)
+    if data.images:
+        _give_eyes(trainer, chat, data, Run(folder))
     if plan.sharding == "ddp" and trainer.takes_gradients and _may_leave_weights_unused(trainer):
         trainer.accelerator.ddp_handler.find_unused_parameters = True
     if fast:
@@ -112,6 +121,14 @@ def build(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, data: Prepared
     if hidden_tie:
         trl_private.keep_token_tables_together(trainer.model)
     return Built(trainer, start, validation)
+
+
+def _give_eyes(trainer: StepTrainer, chat: Chat, data: Prepared, run: Run) -> None:
+    recipe, plan, trainer.image_settings = trainer.recipe, trainer.plan, chat.vision.fingerprint
+    cache = FeatureCache(run.image_cache, recipe.images.cache_gib, plan.disk_gib * GIB, ranks.world_size())
+    most = (lambda count: max(ranks.gather(count))) if plan.splits_weights else int
+    assert data.images is not None
+    see_images(trainer.model, chat.vision, data.images.picture, recipe, cache, most)
 
 
 def _may_leave_weights_unused(trainer: StepTrainer) -> bool:

@@ -56,6 +56,7 @@ class StepTrainer(trl_private.PreparedRows, Trainer):
         self.uses_reference, self.takes_gradients = recipe.stage_spec.reference, recipe.method_spec.gradients
         self.first_step = 0
         self.reference: dict[str, float] = {}
+        self.image_settings: str | None = None  # The processor's fingerprint, where rows have images.
         self.tokens_seen = 0
         self.carried: dict[str, Any] = {}  # JSON values of a stage's own, which checkpoints keep.
         self.held_out: list[Row] = []
