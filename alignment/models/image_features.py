@@ -38,6 +38,16 @@ class Features:
     grid: Tensor | None  # What positions in two dimensions are made from.
 
 
+def encode(model: Any, inputs: dict[str, Tensor]) -> Features:
+    """`inputs` are the processor's for one image."""
+    if cross_attention.cross_attends(model):
+        return Features([cross_attention.resampled(model.base_model, inputs["pixel_values"])], True, None)
+    output = model.base_model.get_image_features(**inputs, return_dict=True)
+    levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+    flat = [(each if isinstance(each, Tensor) else torch.cat(list(each))).flatten(0, -2) for each in levels]
+    return Features(flat, isinstance(levels[0], Tensor), inputs.get(GRID))
+
+
 class ImageEncoder:
     def __init__(
         self,
@@ -49,7 +59,7 @@ class ImageEncoder:
         most: Callable[[int], int],
     ) -> None:
         """`most` gives the largest count among the ranks that meet inside a forward pass."""
-        self._backbone, self._vision, self._pictures = model.base_model, vision, pictures
+        self._vision, self._pictures = vision, pictures
         self._cache, self._most = cache, most
         self._trains_tower, self._trains_connector = TOWER in parts, CONNECTOR in parts
         self._model, self._connectors = model, list(connectors(model))
@@ -64,7 +74,7 @@ class ImageEncoder:
         count = self._most(max(len(codes), trains and torch.is_grad_enabled())) if trains else 0
         wanted = [*codes, *[BLANK] * (count - len(codes))]
         if self._trains_tower:
-            found = [self._encoded(inputs) for inputs in self._inputs(wanted, device)]
+            found = [encode(self._model, inputs) for inputs in self._inputs(wanted, device)]
         else:
             entries = self._entries(list(dict.fromkeys(wanted)), device)
             found = [self._finished(code, entries[code], device) for code in wanted]
@@ -84,14 +94,6 @@ class ImageEncoder:
         with ThreadPoolExecutor(4) as pool:
             for inputs in (map if device.type == "cpu" else pool.map)(self.inputs, codes):
                 yield {name: value.to(device) for name, value in inputs.items()}
-
-    def _encoded(self, inputs: dict[str, Tensor]) -> Features:
-        if cross_attention.cross_attends(self._model):
-            return Features([cross_attention.resampled(self._backbone, inputs["pixel_values"])], True, None)
-        output = self._backbone.get_image_features(**inputs, return_dict=True)
-        levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-        flat = [(each if isinstance(each, Tensor) else torch.cat(list(each))).flatten(0, -2) for each in levels]
-        return Features(flat, isinstance(levels[0], Tensor), inputs.get(GRID))
 
     def _entries(self, codes: list[int], device: torch.device) -> dict[int, Entry]:
         precision = torch.is_autocast_enabled(device.type) and str(torch.get_autocast_dtype(device.type))
@@ -130,7 +132,7 @@ class ImageEncoder:
             for name in self._connectors if self._trains_connector else ():
                 watch = self._model.get_submodule(name).register_forward_hook
                 stack.enter_context(watch(functools.partial(record, name), with_kwargs=True))
-            features = self._encoded(inputs)
+            features = encode(self._model, inputs)
         entry: Entry = {"is_stacked": features.is_stacked, "grid": features.grid}
         if not self._trains_connector:
             entry["levels"] = features.levels
@@ -143,7 +145,7 @@ class ImageEncoder:
         if "levels" in entry:
             return Features(entry["levels"], entry["is_stacked"], entry["grid"])
         if entry["calls"] is None:  # The model does more with its connector's output than to pass it on.
-            return self._encoded(next(self._inputs([code], device)))
+            return encode(self._model, next(self._inputs([code], device)))
         levels = [self._model.get_submodule(name)(*args, **kwargs) for name, args, kwargs in entry["calls"]]
         return Features([level.flatten(0, -2) for level in levels], entry["is_stacked"], entry["grid"])
 
