@@ -11,14 +11,20 @@ from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
 
+from alignment.data import vision_ids
+from alignment.data.image_marks import marks_in
 from alignment.data.records import Dropped, Ledger, Malformed, Record, Turn
 from alignment.data.rendering import Form, Renderer, Unaligned, trained_turns
 from alignment.data.template import Tools
 from alignment.data.tokenizer import Chat, expects_bos
+from alignment.data.vision_ids import Seen
 from alignment.recipe.schema import Recipe
 from alignment.specs import Rows
 
 _BATCH_CHARS = 500_000  # Enough text to keep the tokenizer's threads busy, and little memory.
+_LEAST_TEXT = 32  # Beside its images, neither a prompt nor an answer is cut to fewer tokens than this.
+NO_ROOM = "images too long"
+NO_ROOM_CURE = "Raise train.max_length, or make an image fewer tokens with images.max_side or images.processor"
 
 
 @dataclass(slots=True)
@@ -52,7 +58,7 @@ class Encoder:
     def __init__(self, recipe: Recipe, chat: Chat, ledger: Ledger) -> None:
         self._stage, self._train, self._data = recipe.stage_spec, recipe.train, recipe.data
         self._online, self._sample_length = recipe.is_online, recipe.online.max_new_tokens
-        self._tokenizer, self._ledger = chat.tokenizer, ledger
+        self._chat, self._tokenizer, self._ledger = chat, chat.tokenizer, ledger
         self._renderer = Renderer(chat, "markers" in recipe.data.keep, ledger)
         self._bos = chat.tokenizer.bos_token_id if expects_bos(chat.tokenizer) else None
         self._pad = chat.tokenizer.pad_token_id
@@ -76,13 +82,15 @@ class Encoder:
     def prompt_ids(self, record: Record) -> list[int]:
         """The prompt of a record that has no answer, ready for generation, in any stage."""
         draft = self._draft(record)
-        return self._prompt(draft, self._tokenize(draft.texts)[0]).ids[0]
+        return self._prompt(draft, self._encoding(draft.texts[0])).ids[0]
 
     def _reject(self, record: Record, error: Exception) -> None:
         if isinstance(error, Malformed):
             self._ledger.malformed(record.rows, record.where, str(error))
         else:
             self._ledger.drop(record.rows, str(error), record.where)
+            if str(error) == NO_ROOM:
+                self._ledger.note(f"An image is never cut, so rows whose images do not fit are dropped. {NO_ROOM_CURE}")
 
     def _draft(self, record: Record) -> _Draft:
         if record.text is not None:
@@ -125,11 +133,18 @@ class Encoder:
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         return list(self._tokenizer(texts, **options).encodings) if texts else []
 
+    def _encoding(self, text: str, plain: Any = None) -> Any:
+        """`plain` is the text's encoding if it has no image."""
+        if marks_in(text):
+            return vision_ids.encode(self._chat, text)
+        return self._tokenize([text])[0] if plain is None else plain
+
     def _encode(self, batch: list[_Draft]) -> Iterator[Example]:
         encodings = iter(self._tokenize([text for draft in batch for text in draft.texts]))
         for draft in batch:
             own = list(itertools.islice(encodings, len(draft.texts)))
             try:
+                own = list(map(self._encoding, draft.texts, own))
                 if self._stage.rows == Rows.CONVERSATIONS:
                     yield from self._conversation(draft, own[0])
                 elif self._online:
@@ -144,11 +159,26 @@ class Encoder:
         # A marker that swallows the white space after it is still the prompt's.
         return index + (index < len(ids) and offsets[index][0] < start and ids[index] in self._added)
 
-    def _keep_end(self, prompt: list[int], answer: int) -> list[int]:
+    def _keep_end(self, prompt: list[int], answer: int, encoding: Any, sampled: bool = False) -> list[int]:
+        if isinstance(encoding, Seen) and any(fixed := encoding.fixed[: len(prompt)]):
+            return self._keep_images(prompt, fixed, answer, 0 if sampled else min(answer, _LEAST_TEXT))
         room = prompt_room(len(prompt), answer, self._train.max_length, self._train.max_prompt_length)
         if 1 < room < len(prompt) and prompt[0] == self._bos:  # Models that expect BOS degrade without it.
             return [prompt[0], *prompt[len(prompt) - room + 1 :]]
         return prompt[len(prompt) - room :]
+
+    def _keep_images(self, prompt: list[int], fixed: list[bool], answer: int, least_answer: int) -> list[int]:
+        """Every image, and the end of the text. The text and the answer share what the images leave."""
+        max_length, max_prompt = self._train.max_length, self._train.max_prompt_length
+        fixed[0] |= prompt[0] == self._bos
+        text = [place for place, stays in enumerate(fixed) if not stays]
+        held = len(prompt) - len(text)
+        most = min(max_length - least_answer, max_prompt or max_length) - held
+        room = prompt_room(len(text), answer, max_length - held, None if max_prompt is None else max_prompt - held)
+        if (room := max(min(room, most), min(len(text), _LEAST_TEXT))) > most:
+            raise Dropped(NO_ROOM)
+        cut = set(text[: len(text) - room])
+        return [token for place, token in enumerate(prompt) if place not in cut]
 
     def _prompt(self, draft: _Draft, encoding: Any) -> Example:
         ids = encoding.ids
@@ -156,7 +186,7 @@ class Encoder:
             ids = ids[: self._first_token(ids, encoding.offsets, draft.start)]
         if not ids:
             raise Dropped("empty prompt")
-        kept = self._keep_end(ids, self._sample_length)
+        kept = self._keep_end(ids, self._sample_length, encoding, sampled=True)
         return self._checked(Example(draft.record, [kept], [len(ids)], len(kept) < len(ids)))
 
     def _preference(self, draft: _Draft, encodings: list[Any]) -> Example:
@@ -168,7 +198,7 @@ class Encoder:
         lengths = [cut, *map(len, answers)]
         if not cut or not all(answers):
             raise Dropped("empty answer" if cut else "empty prompt")
-        prompt = self._keep_end(sides[0][:cut], max(lengths[1:]))
+        prompt = self._keep_end(sides[0][:cut], max(lengths[1:]), encodings[0])
         kept = [answer[: self._train.max_length - len(prompt)] for answer in answers]
         truncated = len(prompt) < cut or kept != answers
         if truncated and self._data.overlong == "drop":
@@ -185,9 +215,10 @@ class Encoder:
         record, renderer, turns, whole = draft.record, draft.renderer, draft.turns, draft.texts[0]
         if turns is None or not self._train.assistant_only:
             ids = encoding.ids[: self._train.max_length]
-            if len(ids) < 2:
+            mask = self._around_images(encoding, turns or []) if isinstance(encoding, Seen) else [1] * len(ids)
+            if len(ids := ids[: len(mask)]) < 2:
                 raise Dropped("empty text")
-            example = self._checked(Example(record, [ids, [1] * len(ids)], [len(encoding)], len(ids) < len(encoding)))
+            example = self._checked(Example(record, [ids, mask], [len(encoding)], len(ids) < len(encoding)))
         else:
             try:
                 example = self._masked(record, encoding, renderer.spans(turns, draft.tools, whole))
@@ -197,6 +228,17 @@ class Encoder:
         if turns is not None:
             renderer.account(record, renderer.faults(turns, draft.tools, whole, "whole"))
         yield example
+
+    def _around_images(self, seen: Seen, turns: list[Turn]) -> list[int]:
+        """The mask that trains all text, as far as the row goes. It ends before an image that does not fit."""
+        end = min(len(seen), self._train.max_length)
+        while 0 < end < len(seen) and seen.fixed[end - 1] and seen.fixed[end]:
+            end -= 1
+        prompt = turns[: next(iter(trained_turns(turns)), None)]
+        shown = sum(len(marks_in(turn["content"])) for turn in prompt) if turns else 1
+        if shown and seen.ends[shown - 1] > end:
+            raise Dropped(NO_ROOM)
+        return [int(not fixed) for fixed in seen.fixed[:end]]
 
     def _each_answer(self, record: Record, renderer: Renderer, turns: list[Turn], tools: Tools) -> Iterator[Example]:
         trained = trained_turns(turns)
@@ -208,7 +250,7 @@ class Encoder:
             faults = renderer.faults(turns[: index + 1], tools, text, "answered")
             # What a row before this one has trained is not lost.
             renderer.account(record, [f for f in faults if f.spoils or f.turn == index or f.turn not in trained])
-            yield self._masked(record, self._tokenize([text])[0], [(len(served), len(text))])
+            yield self._masked(record, self._encoding(text), [(len(served), len(text))])
 
     def _masked(self, record: Record, encoding: Any, spans: Iterable[tuple[int, int]]) -> Example:
         ids, offsets, limit = encoding.ids, encoding.offsets, self._train.max_length
@@ -224,9 +266,12 @@ class Encoder:
             raise Dropped("no answer")
         if not opening[0]:
             raise Dropped("empty prompt")
-        prompt = self._keep_end(ids[: opening[0]], opening[1] - opening[0])
+        prompt = self._keep_end(ids[: opening[0]], opening[1] - opening[0], encoding)
         kept = (prompt + ids[opening[0] :])[:limit]
         mask = ([0] * len(prompt) + mask[opening[0] :])[:limit]
+        if isinstance(encoding, Seen) and len(kept) < len(ids):
+            while not mask[-1]:  # What follows the last answer teaches nothing, and may be a part of an image.
+                del kept[-1], mask[-1]
         return self._checked(Example(record, [kept, mask], [len(ids)], len(kept) < len(ids)))
 
     def _checked(self, example: Example) -> Example:

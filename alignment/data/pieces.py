@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from alignment.data.image_marks import marks_in, split
 from alignment.data.reasoning import REASONING
 from alignment.data.records import Turn
 from alignment.data.template import Tools, stand_in_tool
@@ -17,7 +18,7 @@ from alignment.data.template import Tools, stand_in_tool
 LEFT_OUT, REPEATED, CHANGED = "leaves out", "repeats", "changes"
 ANSWER, CALL, RESULT, QUESTION = "an answer", "a tool call", "a tool result", "a user turn"
 LAST_REASONING, EARLIER_REASONING = "an answer's reasoning", "the reasoning of earlier turns"
-ASIDE = "the text beside a tool call"
+ASIDE, IMAGE = "the text beside a tool call", "an image"
 _TEXT_OF = {"system": "a system turn", "user": QUESTION, "assistant": ANSWER, "tool": RESULT}
 _WORD = re.compile(r"Qz(\d+)zQ")
 
@@ -32,7 +33,7 @@ class Fault(NamedTuple):
         """Whether what remains would teach something that the row does not say."""
         if self.fate == CHANGED:
             return self.piece == ANSWER
-        return self.fate == LEFT_OUT and self.piece in (QUESTION, ANSWER, CALL, RESULT)
+        return self.fate == LEFT_OUT and self.piece in (QUESTION, ANSWER, CALL, RESULT, IMAGE)
 
     def __str__(self) -> str:
         return f"template {self.fate} {self.piece}"
@@ -103,8 +104,9 @@ def changed(turns: list[Turn], text: str, known: list[Fault]) -> Iterator[Fault]
     """The pieces that a template has cut or rewritten because of what they say. White space and quoting may differ."""
     place, squeezed = 0, None
     for index, turn in enumerate(turns):
-        for key in (REASONING, "content"):
-            if not (said := turn.get(key, "").strip()):
+        passages = (("content", part) for part in split(turn.get("content", "")) if isinstance(part, str))
+        for key, passage in ((REASONING, turn.get(REASONING, "")), *passages):
+            if not (said := passage.strip()):
                 continue
             if (found := text.find(said, place)) >= 0:
                 place = found
@@ -119,6 +121,14 @@ def changed(turns: list[Turn], text: str, known: list[Fault]) -> Iterator[Fault]
             spellings = (said, json.dumps(said, ensure_ascii=False)[1:-1])
             if not any("".join(spelling.split()) in squeezed for spelling in spellings):
                 yield Fault(CHANGED, piece, index)
+
+
+def lost_images(turns: list[Turn], text: str) -> Iterator[Fault]:
+    """The images that `text` has less often than `turns`, or more."""
+    given = [(mark, index) for index, turn in enumerate(turns) for mark in marks_in(turn["content"])]
+    surplus = Counter(marks_in(text))
+    surplus.subtract(mark for mark, _ in given)
+    return (Fault(REPEATED if surplus[mark] > 0 else LEFT_OUT, IMAGE, index) for mark, index in given if surplus[mark])
 
 
 def _text_piece(role: str, has_calls: bool) -> str:

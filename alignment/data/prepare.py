@@ -17,7 +17,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from alignment.data import held_prompts, statistics, store
-from alignment.data.examples import Encoder
+from alignment.data.examples import NO_ROOM, NO_ROOM_CURE, Encoder
 from alignment.data.image_files import FILES_READ, ImageReader, current_hash
 from alignment.data.image_store import ImageStore, ImageWriter, open_store
 from alignment.data.pairing import for_stage
@@ -44,6 +44,7 @@ _CURES = {
     "result. Or choose another model.template.",
     "the template leaves out a tool result": "Put each result after its call, or choose another model.template.",
     "the template changes an answer": "Reasoning goes before an answer's text, in one block.",
+    NO_ROOM: f"{NO_ROOM_CURE}.",
     "no opposite answer to the same prompt": "Thumbs that do not pair up suit kto.",
     "tie": "data.keep=[ties] keeps pairs whose scores are equal.",
 }

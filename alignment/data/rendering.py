@@ -15,7 +15,7 @@ from typing import Any, Literal
 from alignment.data import formats, pieces
 from alignment.data.reasoning import REASONING, Reasoning, without_reasoning
 from alignment.data.records import Dropped, Ledger, Malformed, Record, Turn
-from alignment.data.template import ASKED, PROBE, Template, Tools
+from alignment.data.template import ASKED, MARKER_IN_TEXT, PROBE, Template, Tools
 from alignment.data.tokenizer import Chat, control_tokens, expects_bos
 
 Span = tuple[int, int]
@@ -37,7 +37,7 @@ class Renderer:
             self._markers = re.compile("|".join(map(re.escape, sorted({*self._stops, *control_tokens(tokenizer)}))))
         self._counted: dict[str, set[int]] = defaultdict(set)
         self._with_args = functools.lru_cache(64)(self._variant)
-        self._use(Template(tokenizer))
+        self._use(Template(tokenizer, spelling=lambda: chat.vision.spelling))
 
     def _use(self, template: Template) -> None:
         self.template, self._reasoning = template, Reasoning(template)
@@ -45,7 +45,7 @@ class Renderer:
 
     def _variant(self, args: str) -> "Renderer":
         variant = copy.copy(self)
-        variant._use(Template(self.template.tokenizer, json.loads(args)))
+        variant._use(Template(self.template.tokenizer, json.loads(args), self.template.spelling))
         return variant
 
     def for_row(self, record: Record) -> "Renderer":
@@ -135,7 +135,7 @@ class Renderer:
 
     def _refuse_markers(self, value: Any) -> None:
         if self._markers and value and any(map(self._markers.search, _strings(value))):
-            raise Dropped("chat marker in the text")
+            raise Dropped(MARKER_IN_TEXT)
 
     def answered(self, prompt: list[Turn], served: str, answer: list[Turn], tools: Tools) -> str:
         """`served`, the prompt as generation sees it, then the answer through its terminator."""
@@ -188,7 +188,7 @@ class Renderer:
     def faults(self, turns: list[Turn], tools: Tools, text: str, form: Form) -> list[pieces.Fault]:
         """The pieces of `turns` that are not exactly once in `text`, their rendering."""
         known = self._miscounted(pieces.outline(turns, tools), form)
-        return [*known, *pieces.changed(turns, text, known)]
+        return [*known, *pieces.changed(turns, text, known), *pieces.lost_images(turns, text)]
 
     def _render_stand_in(self, outline: pieces.Outline, form: Form) -> list[pieces.Fault]:
         def render(turns: list[Turn], tools: Tools) -> str:

@@ -4,9 +4,11 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from alignment.data.records import Malformed, Turn
+from alignment.data import formats
+from alignment.data.image_marks import Mark, marks_in, split
+from alignment.data.records import Dropped, Malformed, Turn
 
 Tools = list[dict[str, Any]] | None
 
@@ -23,6 +25,29 @@ _TEXT_AS_PARTS = (
     "{% set as_parts.turns = as_parts.turns + [dict(turn, content=[{'type': 'text', 'text': turn['content']}]) "
     "if turn['content'] is string else turn] %}{% endfor %}{% set messages = as_parts.turns %}\n"
 )
+_PARTS_TAG = "{# images as parts #}"
+_PARTS_AS_TEXT = (
+    _PARTS_TAG + "{% set as_text = namespace(turns=[], said='') %}{% for turn in messages %}"
+    "{% set is_list = turn['content'] is sequence and turn['content'] is not string and turn['content'] %}"
+    "{% set as_text.said = '' %}{% for part in (turn['content'] if is_list else []) %}"
+    "{% set as_text.said = as_text.said ~ (part['text'] if part['type'] == 'text' else IMAGE) %}{% endfor %}"
+    "{% set as_text.turns = as_text.turns + [dict(turn, content=as_text.said) if is_list else turn] %}"
+    "{% endfor %}{% set messages = as_text.turns %}\n"
+)
+
+MARKER_IN_TEXT = "chat marker in the text"
+
+
+class Spelling(NamedTuple):
+    """How a template should write an image."""
+
+    placeholder: str  # What the processor replaces. Empty if it takes none.
+    around: tuple[str, str]
+
+
+def without_image_parts(source: Any) -> Any:
+    """A template as it was before `with_image_parts`."""
+    return re.sub(re.escape(_PARTS_TAG) + ".*\n", "", source) if isinstance(source, str) else source
 
 
 def stand_in_tool(name: str) -> dict[str, Any]:
@@ -31,10 +56,55 @@ def stand_in_tool(name: str) -> dict[str, Any]:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, args: dict[str, Any] | None = None) -> None:
-        self.tokenizer, self.args = tokenizer, args or {}
+    def __init__(
+        self, tokenizer: Any, args: dict[str, Any] | None = None, spelling: Callable[[], Spelling] | None = None
+    ) -> None:
+        self.tokenizer, self.args, self.spelling = tokenizer, args or {}, spelling
+        self._takes_images = functools.cache(self._probe_images)
 
     def render(self, turns: list[Turn], tools: Tools = None, generation: bool = False) -> str:
+        """Each image's mark stands where the processor's placeholder would."""
+        if not self.spelling or not any(marks_in(turn["content"]) for turn in turns):
+            return self._render(turns, tools, generation)
+        placeholder, around = spelling = self.spelling()
+        if placeholder and any(placeholder in turn["content"] for turn in turns):
+            raise Dropped(MARKER_IN_TEXT)
+        given, marks = [], []
+        for turn in turns:
+            if (own := marks_in(turn["content"])) and self._takes_images(turn["role"], spelling):
+                marks += own
+                turn = turn | {"content": _as_parts(split(turn["content"]))}
+            elif own:
+                parts = (str(part).join(around) if isinstance(part, Mark) else part for part in split(turn["content"]))
+                turn = turn | {"content": "".join(parts)}
+            given.append(turn)
+        text = self._render(given, tools, generation)
+        first, *rest = text.split(placeholder) if marks else [text]
+        if len(rest) != len(marks):
+            raise Dropped(f"the template {'leaves out' if len(rest) < len(marks) else 'repeats'} an image")
+        return first + "".join(f"{mark}{passage}" for mark, passage in zip(marks, rest, strict=True))
+
+    def _probe_images(self, role: str, spelling: Spelling) -> bool:
+        """Whether it writes an image that is a part of such a turn, and the text on both sides."""
+        turn = {"role": role, "content": _as_parts(["Zq7", Mark(0, 1, 1), "Zq8"])}
+        calling = {"role": "assistant", "content": "", "tool_calls": [CALL]}
+        result = turn | {"name": "f", "tool_call_id": CALL["id"]}
+        try:
+            text = self._render({"system": [turn, ASKED], "tool": [ASKED, calling, result]}.get(role, [turn]))
+        except Malformed:
+            return False
+        return bool(spelling.placeholder) and all(text.count(w) == 1 for w in ("Zq7", spelling.placeholder, "Zq8"))
+
+    def with_image_parts(self) -> str | None:
+        """Its source, extended to take images as a processor hands them over. None if there is no need, or no way."""
+        source, spelling = self.tokenizer.chat_template, self.spelling and self.spelling()
+        if not (isinstance(source, str) and spelling and spelling.placeholder) or self._takes_images("user", spelling):
+            return None
+        tag = formats.RAW_TAG + "\n" if source.startswith(formats.RAW_TAG) else ""
+        image = formats.literal(spelling.placeholder.join(spelling.around))
+        return tag + _PARTS_AS_TEXT.replace("IMAGE", image) + source.removeprefix(tag)
+
+    def _render(self, turns: list[Turn], tools: Tools = None, generation: bool = False) -> str:
         try:
             return str(
                 self.tokenizer.apply_chat_template(
@@ -48,7 +118,7 @@ class Template:
         """The rendering, or nothing if the template refuses."""
         try:
             return self.render(turns, tools, generation)
-        except Malformed:
+        except (Malformed, Dropped):
             return ""
 
     @functools.cached_property
@@ -101,6 +171,10 @@ class Template:
         self.tokenizer.chat_template = (
             {name: change(source) for name, source in own.items()} if isinstance(own, dict) else change(own)
         )
+
+
+def _as_parts(parts: list[str | Mark]) -> list[dict[str, str]]:
+    return [{"type": "image"} if isinstance(part, Mark) else {"type": "text", "text": part} for part in parts]
 
 
 def _default(name: str, value: Any) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from alignment.data import formats
 from alignment.data.reasoning import REASONING, SPELLINGS, THINK, Reasoning, Tags
-from alignment.data.template import CALL, PROBE, Template
+from alignment.data.template import CALL, PROBE, Template, without_image_parts
 from alignment.data.vision import Vision, load_vision, places_of
 from alignment.errors import UserError, suggest
 from alignment.hub import fetch
@@ -138,7 +138,7 @@ def make_chat(recipe: Recipe, tokenizer: Any, usual: str | None = None) -> Chat:
     if tokenizer.eos_token is None:
         raise UserError("This tokenizer has no end-of-text token. Name one that has: model.tokenizer=ID_OR_DIR.")
     notes: list[str] = []
-    size, own = len(tokenizer), tokenizer.chat_template
+    size, own = len(tokenizer), without_image_parts(tokenizer.chat_template)
     name = recipe.model.template
     if name is None and not own:
         name = usual or "chatml"

@@ -3,12 +3,15 @@
 import functools
 import itertools
 import json
+import re
 from collections.abc import Hashable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from alignment.data.image_marks import Mark
 from alignment.data.records import Malformed, fingerprint
+from alignment.data.template import Spelling, Template
 from alignment.data.vision_processor import Files, Place, build_processor, explained, read_files, with_settings
 from alignment.errors import UserError
 from alignment.recipe.origin import Origin
@@ -17,6 +20,8 @@ from alignment.recipe.schema import Recipe
 _TYPE_KEYS = ("token_type_ids", "mm_token_type_ids")
 _PER_TOKEN = {"input_ids", "attention_mask", "image_attention_mask", *_TYPE_KEYS}
 _PROBE_SIZE = (96, 64)
+# What these two write for an image depends on what is beside it. No other processor may do so: `_check_joints`.
+_IDEFICS, _IDEFICS2, _SHARED = "IdeficsProcessor", "Idefics2Processor", "<fake_token_around_image>"
 
 
 class Vision:
@@ -34,7 +39,8 @@ class Vision:
         self._encode = functools.lru_cache(1024)(lambda text: tokenizer.encode(text, add_special_tokens=False))
         with explained("This model's processor fails on a plain image. Check images.processor and model.tokenizer"):
             output = self._process(_blank(*_PROBE_SIZE))
-        self._spelt(output)
+        self._decoded(output)
+        self._joints_checked = not self.placeholder
         typed = (name for name in _TYPE_KEYS if name in output and output[name].any())
         self.type_key: str | None = next(typed, None)
 
@@ -55,8 +61,47 @@ class Vision:
                 raise Malformed(f"the model's processor refuses an image of {width} x {height} ({error})") from error
         return self._by_size[size]
 
+    @property
+    def spelling(self) -> Spelling:
+        return Spelling(self.placeholder, self.around)
+
+    def spelt(self, parts: Sequence[str | Mark]) -> list[tuple[str, str]]:
+        """For each passage and image, what the processor puts before it and what it makes of it."""
+        if not self._joints_checked:
+            self._check_joints()
+        return self._spelt(parts)
+
+    def _spelt(self, parts: Sequence[str | Mark]) -> list[tuple[str, str]]:
+        kind, written = type(self.processor).__name__, []
+        for index, part in enumerate(parts):
+            follows_image = index > 0 and isinstance(parts[index - 1], Mark)
+            if isinstance(part, Mark):
+                text = self.text(part.width, part.height)
+                shares = follows_image and kind in (_IDEFICS, _IDEFICS2)
+                written.append(("", text.removeprefix(_SHARED) if shares else text))
+            elif kind == _IDEFICS:
+                text = part.lstrip(" ") if follows_image else part
+                written.append(("", text.rstrip(" ") if index + 1 < len(parts) else text))
+            else:
+                written.append((" " if follows_image and kind == _IDEFICS2 and re.match(r"[^\s<]", part) else "", part))
+        return written
+
+    def _check_joints(self) -> None:
+        parts: list[str | Mark] = ["a ", Mark(0, *_PROBE_SIZE), Mark(0, *_PROBE_SIZE), "b"]
+        text = "".join(part if isinstance(part, str) else self.placeholder for part in parts)
+        with explained("This model's processor fails on two images"):
+            theirs = self.processor(images=[[_blank(*_PROBE_SIZE)] * 2], text=[text], add_special_tokens=False)
+        if self._encode("".join(itertools.chain(*self._spelt(parts)))) != list(theirs["input_ids"][0]):
+            raise UserError(
+                f"This model's processor ({type(self.processor).__name__}) writes an image in a way that depends on "
+                "its neighbours, so its rows cannot be prepared. Choose a model of docs/images.md."
+            )
+        self._joints_checked = True
+
     def save(self, folder: Path) -> None:
-        """Beside a saved tokenizer. Each file is where both transformers 4 and 5 look for it."""
+        """After the tokenizer, whose template it may extend. Each file is where transformers 4 and 5 look for it."""
+        if source := Template(self._tokenizer, spelling=lambda: self.spelling).with_image_parts():
+            Path(folder, "chat_template.jinja").write_text(source, encoding="utf-8")
         for name, values in self._files.items():
             Path(folder, name).write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
 
@@ -67,7 +112,7 @@ class Vision:
         layout = self._layout(width, height)
         if layout in self._by_layout:
             return self._by_layout[layout]
-        text = self._spelt(self._process(_blank(width, height)))
+        text = self._decoded(self._process(_blank(width, height)))
         runs = sum(each == self.token_id for each, _ in itertools.groupby(self._encode(text)))
         if isinstance(layout, tuple) or (layout and runs == 1):  # A bare count does not say where rows break.
             self._by_layout[layout] = text
@@ -81,7 +126,7 @@ class Vision:
             return tokens(image_sizes=[(height, width)]).num_image_tokens[0]
         return None
 
-    def _spelt(self, output: Any) -> str:
+    def _decoded(self, output: Any) -> str:
         """The processor's ids as text, which the model's tokenizer must read back as they were."""
         ids = output["input_ids"][0].tolist()
         ids = ids[ids[0] == self._tokenizer.bos_token_id :]

@@ -60,6 +60,8 @@ def with_settings(files: Files, settings: dict[str, Any], switches_only: bool = 
     """With `images.processor` written in. A rehearsal's tiny tower takes the switches, and keeps its own sizes."""
     if not settings:
         return files
+    from huggingface_hub.dataclasses import validate_typed_dict
+
     before = _image_processor(files)
     known = sorted(before.valid_kwargs.__annotations__.keys() - _NOT_SETTINGS)
     for name in settings.keys() - set(known):
@@ -71,6 +73,7 @@ def with_settings(files: Files, settings: dict[str, Any], switches_only: bool = 
         if value is not None and (isinstance(value, bool) or not switches_only)
     }
     with explained(f"images.processor={settings} does not suit this model's image processor"):
+        validate_typed_dict(before.valid_kwargs, settings)
         image = json.loads(_image_processor(files | {IMAGE: values | wanted}).to_json_string())
     on_every_call = getattr(_processor_class(files), "images_kwargs", {})
     for name, value in wanted.items():

@@ -63,15 +63,24 @@ def tried_form(family: str, configure: Callable[[], Any], seed: int) -> PreTrain
 
 def cached_tiny_form(values: dict[str, Any]) -> Path:
     """The folder of `tiny_form(values)` and a tokenizer. The tiny form of such a model is that model."""
-    folder = cache_dir("tiny") / Path(values.get(_NAME) or digest(values)).name
+
+    def write(folder: Path, **changes: Any) -> None:
+        model = tiny_form(values)
+        model.config.update(changes)
+        model.save_pretrained(folder)
+        tiny_tokenizer().save_pretrained(folder)
+
+    return cached_form(values, "", write)
+
+
+def cached_form(values: dict[str, Any], suffix: str, write: Callable[..., None]) -> Path:
+    """`write` fills a folder, and enters its keyword arguments in the config."""
+    folder = cache_dir("tiny") / Path(values.get(_NAME) or digest(values) + suffix).name
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.parent / ".lock"):
         if not folder.is_dir():
-            model = tiny_form(values)
-            setattr(model.config, _NAME, folder.name)
             with building(folder) as partial:
-                model.save_pretrained(partial)
-                tiny_tokenizer().save_pretrained(partial)
+                write(partial, **{_NAME: folder.name})
     return folder
 
 

@@ -16,7 +16,7 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from alignment.data.vision_processor import IMAGE, WHOLE
 from alignment.errors import UserError
 from alignment.models.architecture import config_from
-from alignment.models.tiny import INSTEAD, VOCABULARY, tiny_tokenizer, tried_form
+from alignment.models.tiny import INSTEAD, VOCABULARY, cached_form, tiny_tokenizer, tried_form
 from alignment.models.tiny_config import tiny_config
 
 
@@ -130,6 +130,17 @@ def write_seeing_form(folder: Path, values: dict[str, Any], seed: int = 0, **cha
     tokenizer.save_pretrained(folder)
     for file, settings in ((WHOLE, kind.processor), (IMAGE, kind.image_processor)):
         (folder / file).write_text(json.dumps(settings | {"processor_class": name}, indent=2))
+
+
+def cached_seeing_form(values: dict[str, Any]) -> Path:
+    """As `cached_tiny_form`, with a processor."""
+
+    def write(folder: Path, **changes: Any) -> None:
+        write_seeing_form(folder, values)
+        config = folder / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_bytes()) | changes, indent=2))
+
+    return cached_form(values, "-seeing", write)
 
 
 def _tokenizer(kind: _Kind, template: str | None) -> Any:

@@ -4,6 +4,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from alignment.data import store
+from alignment.data.template import without_image_parts
 from alignment.errors import UserError
 from alignment.inputs import Inputs
 from alignment.judging.value_source import value_origin
@@ -20,7 +21,8 @@ def examine_start(recipe: Recipe, inputs: Inputs) -> list[str]:
     model, own = recipe.model, inputs.own_tokenizer
     deviations = _vocabulary_deviations(recipe, inputs)
     follows = inputs.origin.chain or inputs.origin.adapter
-    if follows and own is not None and own.chat_template not in (None, inputs.chat.tokenizer.chat_template):
+    earlier = None if own is None else without_image_parts(own.chat_template)
+    if follows and earlier not in (None, without_image_parts(inputs.chat.tokenizer.chat_template)):
         keys = [f"model.{name}" for name in ("template", "template_args", "tokenizer") if getattr(model, name)]
         deviations.append(f"template: not the one that {model.path} was trained with, because of {' and '.join(keys)}")
     if is_separate(recipe):

@@ -61,7 +61,8 @@ def conversation(system, exchanges):
 
 
 @pytest.mark.parametrize("style", ["bytes", "pieces"])
-@pytest.mark.parametrize("name", [name for name in FORMATS if name != "raw"])
+# idefics_base closes only the last answer, so each answer is a row of its own.
+@pytest.mark.parametrize("name", [name for name in FORMATS if name not in ("raw", "idefics_base")])
 @settings(max_examples=3, deadline=None, derandomize=True, database=None)
 @given(cases=CASES)
 def test_training_equals_serving(name, style, cases, prepared, new_tokenizer):
