@@ -17,7 +17,7 @@ from alignment.recipe.commits import commit_key, resolve_pinned
 from alignment.recipe.origin import Origin, resolve_origin
 from alignment.recipe.quantization import base_quantization
 from alignment.recipe.rehearsal import SMOKE_STEPS as SMOKE_STEPS
-from alignment.recipe.rehearsal import shrunk
+from alignment.recipe.rehearsal import has_images, shrunk
 from alignment.recipe.schema import Recipe
 from alignment.recipe.shape import config_of, shape_from_config
 from alignment.runs import Run
@@ -147,9 +147,11 @@ def _data_commits(recipe: Recipe, data: Prepared) -> dict[str, str]:
 
 def _tiny_origin(recipe: Recipe) -> Origin:
     from alignment.models.tiny import cached_tiny_form
+    from alignment.models.tiny_vision import cached_seeing_form
 
     earlier = Run(str(recipe.model.path))
     if earlier.exists() and earlier.recipe().smoke:
         return resolve_origin(str(earlier.folder))
     assert recipe.model.shape is not None, "compose fills it in"
-    return resolve_origin(str(cached_tiny_form(config_of(recipe.model.shape))))
+    form = cached_seeing_form if has_images(recipe) else cached_tiny_form
+    return resolve_origin(str(form(config_of(recipe.model.shape))))

@@ -148,6 +148,11 @@ def places_of(origin: Origin) -> list[Place]:
 def load_vision(recipe: Recipe, tokenizer: Any, places: Sequence[Place]) -> Vision:
     """The processor of the first place that has one, with the recipe's settings."""
     if not (files := read_files(places)):
+        if recipe.smoke:
+            raise UserError(
+                "There is an image to show, and this rehearsal's tiny model reads text only. If the real model sees "
+                "images, add images.per_row=1, also to any rehearsal that this one starts from."
+            )
         raise UserError(
             f"There is an image to show, and {recipe.model.path} has no image processor, so it reads text only. "
             "Choose a model that sees images, such as HuggingFaceTB/SmolVLM-256M-Instruct, or leave the images out."

@@ -6,6 +6,7 @@ in our column the self-check. The tokens of both are counted too.
 
 import json
 import sys
+import time
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from alignment.running.worker import work
 from alignment.runs import Run
 from alignment.selftest import meter as metering
 from alignment.training.probe import peak_gib
+from scripts.speed_bench.images import stock_image_trainer
 from scripts.speed_bench.stock import sorted_rows, stock_trainer
 
 
@@ -22,6 +24,7 @@ class Meter(metering.Meter):
     def __init__(self, device: str) -> None:
         super().__init__(device)
         self.result: dict[str, Any] = {"tokens": 0, "losses": self.losses}
+        self.cpu_started = time.process_time()
         torch.nn.modules.module.register_module_forward_pre_hook(self.count)
 
     def count(self, module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
@@ -32,6 +35,7 @@ class Meter(metering.Meter):
     def on_train_end(self, *args: Any, model: torch.nn.Module, **kwargs: Any) -> None:
         self.result["trained"] = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         self.result |= {"seconds": self.step_ends[-1] - self.started, "peak_gib": peak_gib(self.device)}
+        self.result["cpu_seconds"] = time.process_time() - self.cpu_started  # Other programs change it less.
 
 
 def main(run: Run, column: str, micro_batch: int, experts: str | None = None) -> None:
@@ -42,6 +46,10 @@ def main(run: Run, column: str, micro_batch: int, experts: str | None = None) ->
     if column == "ours":
         work(run, (meter,))
         meter.result["self_check"] = run.record()["self_check"]
+    elif "images" in run.record()["data"]:
+        trainer = stock_image_trainer(run, plan, micro_batch)
+        trainer.add_callback(meter)
+        trainer.train()
     else:
         fields: dict[str, Any] = {}
         if column != "defaults" and plan["device"] == "cpu":
