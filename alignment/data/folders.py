@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from alignment.data import image_columns, mimic_it
 from alignment.data.archives import File, is_archive, members
 from alignment.data.readers import SUFFIXES, suffix
 from alignment.errors import UserError, suggest
@@ -21,7 +22,7 @@ class Found:
     named: bool = False  # One file was asked for by its name, so it is read whatever that is.
 
     def sorted_out(self) -> tuple[list[File], list[str]]:
-        """The data files, and the names of all the others but hidden files and what `datasets` keeps for itself."""
+        """The data files, and the names of all the others but hidden files, images and what `datasets` keeps."""
         if self.named:
             return list(self.paths), []
         visible = [path for path in self.paths if path in self.root.parents or self._shows(path)]
@@ -29,7 +30,9 @@ class Found:
         aside = {file for file in files if any(part.startswith("__") for part in file.relative_to(self.root).parts)}
         data = [file for file in files if holds_data(file) and file not in aside]
         data = [file for file in data if suffix(file) != ".txt"] or data
-        read, saved = set(data), any(suffix(file) == ".arrow" for file in data)
+        data, of_images = mimic_it.set_apart(data)
+        of_images += [file for file in files if data and suffix(file) in image_columns.SUFFIXES]
+        read, saved = {*data, *of_images}, any(suffix(file) == ".arrow" for file in data)
         others = [file for file in files if file not in read and not (saved and _is_metadata(file))]
         return data, [str(file.relative_to(self.root)) for file in others]
 

@@ -7,7 +7,8 @@ from functools import cached_property, partial
 from typing import Any
 
 from alignment.data.charsets import Note
-from alignment.data.columnar import arrow_rows
+from alignment.data.columnar import arrow_rows, undecoded
+from alignment.data.hub_images import HubImages
 from alignment.data.kept import Kept
 from alignment.data.records import Row
 from alignment.errors import UserError
@@ -26,6 +27,7 @@ class HubData:
         self._online = self.revision is not None
         self.revision = self.revision or self._kept.commit(revision)
         self._arguments = {"path": repo, "name": config, "data_dir": data_dir, "revision": self.revision or revision}
+        self._images = HubImages(repo, data_dir, self.revision or revision)
         self.splits = self._kept.splits(self.revision) or [str(name) for name in self._splits]
 
     def tables(self, split: str, first_rows: int | None) -> list[Callable[[Note], Iterator[Row]]]:
@@ -42,7 +44,7 @@ class HubData:
                 rows = self._fetched(split, first_rows)
                 if not (self._online and self.revision):
                     return
-                self._kept.keep_rows(self.revision, split, first_rows, rows)
+                self._kept.keep_rows(self.revision, split, first_rows, undecoded(rows) if first_rows else rows)
             if self._online and self.revision:
                 self._kept.keep_commit(self._asked, self.revision, self.splits)
 
@@ -50,7 +52,8 @@ class HubData:
         with self._explained():
             pieces = self._kept.rows(self.revision, split, first_rows) or [self._fetched(split, first_rows)]
             schema = pieces[0].features and pieces[0].features.arrow_schema
-            yield from arrow_rows(f"{self.name} [{split}]", itertools.chain.from_iterable(pieces), schema)
+            rows = itertools.chain.from_iterable(map(undecoded, pieces))
+            yield from arrow_rows(f"{self.name} [{split}]", rows, schema, self._images)
 
     def _fetched(self, split: str, first_rows: int | None) -> Any:
         """The first rows of a large set are streamed. A whole one is downloaded, which resumes and is cached."""

@@ -1,10 +1,10 @@
 """From what a row says of an image to the image: in the row, beside its file, in an archive, or at an address."""
 
 import io
-import json
 import posixpath
 import re
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,17 +15,16 @@ import xxhash
 
 from alignment.data import encoded_images
 from alignment.data.archives import Member, explained, is_archive
+from alignment.data.image_changes import Hashes, current_hash
 from alignment.data.image_download import Downloader
 from alignment.data.image_marks import Mark, code_of
 from alignment.data.image_store import ImageWriter
 from alignment.data.pictures import read_size
 from alignment.data.records import MAX_IMAGE_BYTES, Malformed
 from alignment.errors import UserError
-from alignment.files import file_hash
 from alignment.paths import cache_dir
 from alignment.recipe.image_schema import Images
 
-FILES_READ = "image_files.json"  # In a prepared folder.
 _UNSEEN = (1024, 1024)  # The size that a plan assumes of an image that is not on this machine yet.
 _ADDRESS = re.compile(r"https?://", re.I)
 
@@ -34,7 +33,8 @@ _ADDRESS = re.compile(r"https?://", re.I)
 class Shelf(Protocol):
     """Images that go by names of its own, and not by paths on this machine."""
 
-    def open_image(self, name: str, reader: "ImageReader") -> IO[bytes]: ...
+    def open_image(self, name: str, reader: "ImageReader", folder: str | None) -> IO[bytes] | None:
+        """None leaves the name to be found in `folder`, which is `data.image_dir`. Raises `Malformed`."""
 
 
 class ImageReader:
@@ -42,20 +42,20 @@ class ImageReader:
 
     def __init__(self, images: Images, writer: ImageWriter | None = None) -> None:
         self._images, self._writer = images, writer
-        self._open = ExitStack()
-        self.downloader = Downloader(self._open)
-        self.files: dict[str, str | None] = {}  # Each file that was looked for, with its hash if it was there.
+        self.resources = ExitStack()
+        self.downloader = Downloader(self.resources)
+        self.files: Hashes = {}
         self._archives: dict[Path, zipfile.ZipFile] = {}
         self._known: dict[tuple[str, Any, str | None], Mark] = {}
 
     def close(self) -> None:
-        self._open.close()
+        self.resources.close()
 
     def mark(self, source: str | bytes, origin: Any, folder: str | None = None) -> Mark:
         """`origin` is the row's, and `folder` is `data.image_dir`."""
         if isinstance(source, bytes) or encoded_images.is_encoded(source):
             with _about("an image in the row"):
-                return self._read(io.BytesIO(_content(source)), source)
+                return self._read(io.BytesIO(content_of(source)), source)
         key = (source := source.strip()), origin, folder
         if key not in self._known:
             with _about(f"the image '{source[:200]}'"):
@@ -73,8 +73,8 @@ class ImageReader:
             if not self._writer and not self.downloader.kept(name).is_file():
                 return Mark(code_of(name.encode()), *(self._images.size or _UNSEEN))
             return self._file(self.downloader.fetch(name))
-        if isinstance(origin, Shelf):
-            with origin.open_image(name, self) as file:
+        if isinstance(origin, Shelf) and (file := origin.open_image(name, self, folder)) is not None:
+            with file:
                 return self._read(file, name)
         if name.startswith("file://"):
             name = unquote(urlsplit(name).netloc + urlsplit(name).path).removeprefix("localhost")
@@ -93,12 +93,14 @@ class ImageReader:
 
     def _beside(self, home: Path | Member, name: str) -> Mark | None:
         if isinstance(home, Member) and not name.startswith(("/", "~")):
-            inner = _normal(f"{home.inner}/{name}")
-            if inner in self._archive(home.archive).NameToInfo:
-                with explained(home.archive), self._archive(home.archive).open(inner) as file:
-                    content = io.BytesIO(file.read(MAX_IMAGE_BYTES + 1))
-                return self._read(content, f"{home}/{name}")
-            return None
+            inner = posixpath.normpath(f"{home.inner}/{name}").lstrip("/")
+            try:
+                with self._archive(home.archive).open(inner) as file:
+                    return self._read(file, f"{home}/{name}")
+            except KeyError:
+                return None
+            except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+                raise Malformed(f"cannot be unpacked from {home.archive} ({error})") from None
         path = Path(str(home), Path.home() / name[2:] if name.startswith("~/") else name)
         try:
             if path.is_file():
@@ -113,7 +115,7 @@ class ImageReader:
         if path not in self._archives:
             self.depend_on(path)
             with explained(path):
-                self._archives[path] = self._open.enter_context(zipfile.ZipFile(path))
+                self._archives[path] = self.resources.enter_context(zipfile.ZipFile(path))
         return self._archives[path]
 
     def _file(self, path: Path) -> Mark:
@@ -123,8 +125,7 @@ class ImageReader:
             content = file.read(MAX_IMAGE_BYTES + 1)
         # The hash is of the very bytes that were read, in case the file changes meanwhile.
         self.files[str(path.absolute())] = xxhash.xxh3_128_hexdigest(content)
-        with _writing():
-            return self._read(io.BytesIO(content), str(path))
+        return self._read(io.BytesIO(content), str(path))
 
     def _read(self, file: IO[bytes], name: str | bytes) -> Mark:
         if not self._writer:
@@ -132,20 +133,8 @@ class ImageReader:
             return Mark(code, *read_size(file, self._images))
         if len(content := file.read(MAX_IMAGE_BYTES + 1)) > MAX_IMAGE_BYTES:
             raise Malformed(f"is larger than the limit of {MAX_IMAGE_BYTES:,} bytes")
-        return self._writer.add(content)
-
-
-def current_hash(name: str) -> str | None:
-    try:
-        return file_hash(Path(name)) if Path(name).is_file() else None
-    except OSError:
-        return None
-
-
-def files_read(folder: Path) -> dict[str, Any]:
-    """The `files` in which a prepared folder's images were sought, with their hashes, and where its `sources` lay."""
-    file = folder / FILES_READ
-    return dict(json.loads(file.read_bytes())) if file.is_file() else {"files": {}, "sources": []}
+        with _writing():
+            return self._writer.add(content)
 
 
 @contextmanager
@@ -165,7 +154,7 @@ def _writing() -> Iterator[None]:
         raise UserError(f"Cannot write images to {cache_dir('data')}: {error}. XDG_CACHE_HOME moves it.") from error
 
 
-def _content(source: str | bytes) -> bytes:
+def content_of(source: str | bytes) -> bytes:
     try:
         return source if isinstance(source, bytes) else encoded_images.decoded(source)
     except ValueError:
@@ -185,7 +174,3 @@ def _home(origin: Path | Member | None, folder: str | None) -> Path | Member:
     if origin is None or origin.is_relative_to(cache_dir("rows").absolute()):
         return Path.cwd()
     return origin.absolute().parent
-
-
-def _normal(inner: str) -> str:
-    return posixpath.normpath(inner).lstrip("/")

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
+from alignment.data import mimic_it
 from alignment.data.archives import File
 from alignment.data.charsets import Note, listing, no_note, open_text
 from alignment.data.columns import is_known
@@ -132,7 +133,10 @@ def _documents(path: File, file: IO[str], note: Note) -> Iterator[Row]:
     """Objects one after another, or a single one that wraps the rows."""
     values = _values(path, file, listed=False)
     head = list(itertools.islice(values, 2))
-    if len(head) == 1 and isinstance(head[0][1], dict) and (rows := _unwrap(path, head[0][1], note)) is not None:
+    only = head[0][1] if len(head) == 1 and isinstance(head[0][1], dict) else {}
+    if mimic_it.is_instructions(only):
+        yield from mimic_it.rows(path, only)
+    elif (rows := _unwrap(path, only, note)) is not None:
         yield from (_row(f"{path}, item {index}", row) for index, row in enumerate(rows, 1))
     else:
         yield from (_row(f"{path}, line {line}", value) for line, value in itertools.chain(head, values))

@@ -41,6 +41,16 @@ def picture(content: bytes, images: Images) -> Image.Image:
     return seen if size == seen.size else seen.resize(size, Image.Resampling.LANCZOS)
 
 
+def file_of(image: Image.Image) -> bytes:
+    """A picture in memory, as a lossless file of what a person sees. Raises `Malformed`."""
+    file = io.BytesIO()
+    try:
+        _as_seen(image.copy()).save(file, "PNG", compress_level=1)
+    except (OSError, ValueError) as error:
+        raise Malformed(f"its image cannot be read ({error})") from None
+    return file.getvalue()
+
+
 def _open(file: IO[bytes], images: Images) -> Image.Image:
     if Image.MAX_IMAGE_PIXELS and images.max_pixels:  # Pillow has a limit of its own.
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, images.max_pixels)

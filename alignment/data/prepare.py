@@ -16,15 +16,15 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
-from alignment.data import held_prompts, statistics, store
+from alignment.data import held_prompts, image_changes, statistics, store
 from alignment.data.examples import NO_ROOM, NO_ROOM_CURE, Encoder
-from alignment.data.image_files import FILES_READ, ImageReader, current_hash
+from alignment.data.image_files import ImageReader
 from alignment.data.image_store import ImageStore, ImageWriter, open_store
 from alignment.data.pairing import for_stage
 from alignment.data.records import Ledger, Record, fingerprint
 from alignment.data.selection import Catalog, without_twins
 from alignment.data.shapes import TableReader
-from alignment.data.sources import Part, resolve, whereabouts
+from alignment.data.sources import Part, resolve
 from alignment.data.tokenizer import Chat, adds_bos
 from alignment.errors import UserError
 from alignment.files import write_atomically
@@ -105,12 +105,12 @@ def _cached(base: Path, recipe: Recipe, chat: Chat) -> Path:
         names, has_images = note["files"], note["has_images"]
     except (OSError, ValueError, KeyError):
         return base
-    return _with_images(base, recipe, chat, {name: current_hash(name) for name in names}, has_images)
+    return _with_images(base, recipe, chat, {name: image_changes.current_hash(name) for name in names}, has_images)
 
 
-def _with_images(base: Path, recipe: Recipe, chat: Chat, files: dict[str, str | None], has_images: bool) -> Path:
-    seen_as = [chat.vision.fingerprint, version("pillow")] if has_images else None
-    return base.with_name(f"{base.name}-{fingerprint([files, whereabouts(recipe.data), seen_as]).hex()}")
+def _with_images(base: Path, recipe: Recipe, chat: Chat, files: image_changes.Hashes, has_images: bool) -> Path:
+    seen_as = chat.vision.fingerprint if has_images else None
+    return base.with_name(f"{base.name}-{fingerprint([files, image_changes.whereabouts(recipe.data), seen_as]).hex()}")
 
 
 def _built(base: Path, recipe: Recipe, chat: Chat, sources: Sources, evaluating: bool) -> Path:
@@ -191,8 +191,7 @@ class _Builder:
         if images:
             summary["images"] = statistics.describe_images(catalog, copies > 0, images.marks())
         if self.images.files:
-            read = {"files": self.images.files, "sources": whereabouts(recipe.data)}
-            (folder / FILES_READ).write_text(json.dumps(read), encoding="ascii")
+            image_changes.write(folder, self.images.files, recipe.data)
         columns = store.schema(recipe.stage, images=images is not None)
         files = [folder / f"{split}.arrow" for split in splits]
         for file, (split, chosen) in zip(files, splits.items(), strict=True):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from alignment.console import printable
+from alignment.data.image_marks import Mark
 from alignment.data.prepare import Prepared
 from alignment.data.tokenizer import Chat
 from alignment.errors import UserError
@@ -22,7 +23,7 @@ _SHOWN_CHARS = 600
 def summary_text(prepared: Prepared, chat: Chat, samples: int, rehearsal: bool = False) -> str:
     """Counts, lengths and warnings, then the first `samples` training rows."""
     summary = prepared.summary
-    lines = [*_counts(summary), *_lengths(summary), *_balance(summary)]
+    lines = [*_counts(summary), *_images(summary), *_lengths(summary), *_balance(summary)]
     lines += [f"Note      {note.removesuffix('.')}." for note in [*chat.notes, *summary["notes"]]]
     held = len(prepared.held_prompts() or []) or summary["eval_examples"]
     if 0 < held < FEWEST_PROMPTS and not rehearsal:
@@ -36,8 +37,9 @@ def summary_text(prepared: Prepared, chat: Chat, samples: int, rehearsal: bool =
     elif shown > 0:
         verb = "scored" if STAGES[summary["stage"]].is_scorer else "trained"
         lines += ["", f"Decoded from the trainer's ids; what is {verb} stands in {OPEN}brackets{CLOSE}."]
+    sizes = {mark.code: mark for mark in prepared.images.marks()} if prepared.images and shown > 0 else {}
     for index in range(shown):
-        lines += ["", *_sample(prepared.train[index], chat)]
+        lines += ["", *_sample(prepared.train[index], chat, sizes)]
     # Names, labels and paths come from the data, and a line break among them would forge a line of the summary.
     return _encodable("\n".join(printable(line).replace("\n", r"\n") for line in lines))
 
@@ -69,6 +71,15 @@ def _counts(summary: dict[str, Any]) -> Iterator[str]:
     yield f"Examples  {summary['train_examples']:,} to train on{into}, {summary['eval_examples']:,} held out"
 
 
+def _images(summary: dict[str, Any]) -> Iterator[str]:
+    if images := summary.get("images"):
+        width, height = images["largest"]
+        yield (
+            f"Images    {images['count']:,} in {images['rows']:,} of the rows, at most {images['most_in_a_row']:,} "
+            f"in one; the largest is {width} x {height}"
+        )
+
+
 def _lengths(summary: dict[str, Any]) -> Iterator[str]:
     yield f"Tokens    {'':<13}{'median':>8}{'90%':>8}{'99%':>8}{'max':>8}"
     for name, figures in summary["lengths"].items():
@@ -94,9 +105,25 @@ def _balance(summary: dict[str, Any]) -> Iterator[str]:
         )
 
 
-def _sample(row: dict[str, Any], chat: Chat) -> Iterator[str]:
+def _text(ids: list[int], chat: Chat, sizes: dict[int, Mark]) -> str:
+    """Each image is one note, from its first token to its last."""
+
+    def words(start: int, end: int) -> str:
+        return str(chat.tokenizer.decode(ids[start:end], skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    text, done = "", 0
+    while (start := next((place for place in range(done, len(ids)) if ids[place] < 0), None)) is not None:
+        _, width, height = sizes[ids[start]]
+        own = chat.vision.ids(width, height)
+        places = [place for place, token in enumerate(own) if token == chat.vision.token_id]
+        text += f"{words(done, start)}[image {width} x {height}, {len(own):,} tokens]"
+        done = start + places[-1] - places[0] + 1
+    return text + words(done, len(ids))
+
+
+def _sample(row: dict[str, Any], chat: Chat, sizes: dict[int, Mark]) -> Iterator[str]:
     def decoded(ids: list[int], trained: bool) -> str:
-        text = chat.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        text = _text(ids, chat, sizes)
         if len(text) > _SHOWN_CHARS:
             half = _SHOWN_CHARS // 2
             text = f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"

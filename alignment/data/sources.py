@@ -14,10 +14,8 @@ from alignment.data.hub import HubData
 from alignment.data.readers import SUFFIXES, read_file, suffix
 from alignment.data.records import HELD_OUT, Row
 from alignment.errors import UserError, suggest
-from alignment.files import is_local
-from alignment.paths import cache_dir
 from alignment.recipe.commits import commit_key
-from alignment.recipe.data_schema import Data, Source
+from alignment.recipe.data_schema import Source
 
 
 @dataclass
@@ -87,13 +85,6 @@ def source_files(source: Source) -> list[Path]:
     """The data files and archives on this machine that a source names, whether or not their split is read."""
     founds = [found for name in (source.path, source.eval_path) if name and (found := find(name))]
     return [path for found in founds for path in found.paths if found.named or holds_data(path) or is_archive(path)]
-
-
-def whereabouts(data: Data) -> list[str]:
-    """Where the sources lie. The same rows in another place have other images beside them."""
-    names = [name for each in data.mix or [data] for name in (each.path, each.eval_path, each.image_dir) if name]
-    given = any(Path(name).is_relative_to(cache_dir("rows").absolute()) for name in names)
-    return [str(Path(name).expanduser().resolve()) if is_local(name) else name for name in names + ["."] * given]
 
 
 def _note_unread(part: Part, data: LocalData | HubData, splits: list[str]) -> None:

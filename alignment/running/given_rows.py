@@ -12,7 +12,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
-from alignment.data.columnar import arrow_rows
+from alignment.data.columnar import arrow_rows, undecoded
+from alignment.data.encoded_images import as_data_url, is_encoded
+from alignment.data.pictures import file_of
+from alignment.data.records import Malformed
 from alignment.errors import UserError
 from alignment.files import file_hash, sync
 from alignment.paths import cache_dir
@@ -82,8 +85,8 @@ def _lines(name: str, table: Any) -> Iterator[str]:
     for index, row in enumerate(_rows(name, table)):
         try:
             yield json.dumps(_plain(row)) + "\n"
-        except (TypeError, RecursionError) as error:
-            cause = error if isinstance(error, TypeError) else "it nests too deeply, or holds itself"
+        except (TypeError, Malformed, RecursionError) as error:
+            cause = error if not isinstance(error, RecursionError) else "it nests too deeply, or holds itself"
             raise UserError(f"{_row_name(name, index)}: {cause}.") from None
     if index < 0:
         raise UserError(f"{name} has no rows.")
@@ -96,7 +99,7 @@ def _rows(name: str, table: Any) -> Iterable[Any]:
         raise UserError(f"{name} has a transform, which hides its columns' types. Apply it with .map() instead.")
     if _is(table, "datasets", "Dataset") or _is(table, "datasets", "IterableDataset"):
         schema = table.features and table.features.arrow_schema
-        return (row.values for row in arrow_rows(name, table.with_format(None), schema))
+        return (row.values for row in arrow_rows(name, undecoded(table.with_format(None)), schema))
     if isinstance(table, str | bytes | Mapping | PurePath) or not isinstance(table, Iterable):
         raise UserError(f"{name} is of type {type(table).__name__}. Give {_KINDS}.")
     return table
@@ -129,8 +132,12 @@ def _plain(value: Any, padded: bool = False) -> Any:
     if isinstance(value, (float, *_SPELT)):
         return None if value != value else value if isinstance(value, float) else str(value)
     if isinstance(value, bytes):
-        return value.decode(errors="surrogateescape")
-    raise TypeError(f"it holds a {type(value).__name__}. Give text, numbers, lists and dicts, or drop that column")
+        return as_data_url(value) if is_encoded(value) else value.decode(errors="surrogateescape")
+    if _is(value, "PIL.Image", "Image"):
+        return as_data_url(file_of(value))
+    raise TypeError(
+        f"it holds a {type(value).__name__}. Give text, numbers, images, lists and dicts, or drop that column"
+    )
 
 
 def _is(value: Any, module: str, name: str) -> bool:

@@ -45,7 +45,8 @@ def contents(recipe: Recipe) -> dict[str, str]:
     found = {}
     try:
         for key, name in places(recipe).items():
-            if key.startswith("data.") and is_local(name) and (data := source_files(Source(path=name))):
+            has_rows = key.startswith("data.") and not key.endswith(".image_dir")
+            if has_rows and is_local(name) and (data := source_files(Source(path=name))):
                 found[key] = digest([file_hash(file) for file in data if file.is_file()])
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
@@ -64,7 +65,7 @@ def _slots(recipe: Recipe) -> dict[str, tuple[Any, str]]:
     }
     sources = {f"data.mix.{index}": source for index, source in enumerate(recipe.data.mix)} or {"data": recipe.data}
     for key, source in sources.items():
-        slots |= {f"{key}.{name}": (source, name) for name in ("path", "eval_path")}
+        slots |= {f"{key}.{name}": (source, name) for name in ("path", "eval_path", "image_dir")}
     return slots
 
 

@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from alignment.data import first_release
+from alignment.data import first_release, image_changes
 from alignment.data.image_store import copy_prepared
 from alignment.errors import UserError
 from alignment.files import building, is_local
@@ -30,6 +30,8 @@ def reopen(run: Run, recipe: Recipe) -> None:
     found, record = contents(recipe), run.record()
     known = record.get("contents", {})
     changed = any(known.get(key) != value for key, value in found.items())
+    other_images, gone = image_changes.since(run.data, recipe.data)
+    changed |= other_images and known.keys() <= found.keys() and _image_folders_exist(recipe)
     if changed and (known or not _is_as_first_released(run, recipe)):
         _check_same_rows(run, _gather_again(run, recipe))
     origin = _starting_model(run, recipe)
@@ -37,6 +39,8 @@ def reopen(run: Run, recipe: Recipe) -> None:
         _mend_data(run, recipe)
     for key in sorted(known.keys() - found.keys()):
         print(f"{places(recipe).get(key, key)} is gone. The run goes on with the copy that it holds.")
+    if gone:
+        print(f"Image files that are gone: {gone:,}. The run goes on with the copies that it holds.")
     news = {"origin": dataclasses.asdict(origin), "contents": known | found}
     if any(record.get(key) != value for key, value in news.items()) and not run.model.is_dir():
         run.update(**news)
@@ -71,6 +75,10 @@ def _check_same_rows(run: Run, inputs: Inputs) -> None:
             f"({was}), and is now {inputs.data.digest[:12]} ({now}). {_ELSEWHERE} If you move the data file away, the "
             "run goes on with the rows that it holds."
         )
+
+
+def _image_folders_exist(recipe: Recipe) -> bool:
+    return all(is_local(name) for key, name in places(recipe).items() if key.endswith(".image_dir"))
 
 
 def _gather_again(run: Run, recipe: Recipe) -> Inputs:

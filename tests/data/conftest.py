@@ -92,6 +92,13 @@ def read(as_file):
     return run
 
 
+@pytest.fixture
+def album(tmp_path):
+    from tests.data.album import Album
+
+    return Album(tmp_path)
+
+
 @pytest.fixture(scope="session")
 def texts(read):
     """Each record as the texts of its turns, followed by its label if it has one."""
