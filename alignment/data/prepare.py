@@ -254,7 +254,7 @@ class _Builder:
             left = None if part.first_rows is None else part.first_rows - (ledger.read - start)
             reader = TableReader(source, self._recipe.stage, self._raw, ledger, self.images)
             yield from reader.records(itertools.islice(table(ledger.note), left))
-            self.saw_images |= reader.any_images
+            self.saw_images |= reader.images.any_placed
             if reader.layout:
                 entry["shapes"] = list(dict.fromkeys([*entry["shapes"], reader.layout.describe()]))
                 entry["unused_columns"] = list(dict.fromkeys(entry["unused_columns"] + reader.layout.unused))

@@ -11,7 +11,6 @@ from alignment.data.advice import override
 from alignment.data.columns import recognise, recognise_prompts
 from alignment.data.contests import BranchReader, ContestReader
 from alignment.data.encoded_images import without_encoded
-from alignment.data.image_columns import ImageColumns, passed_over
 from alignment.data.image_files import ImageReader
 from alignment.data.layout import Layout
 from alignment.data.names import is_known, negates, polarity
@@ -19,6 +18,7 @@ from alignment.data.records import HELD_OUT, Dropped, Ledger, Malformed, Record,
 from alignment.data.rows import RowReader
 from alignment.data.sample import Sample
 from alignment.data.single_answers import SingleReader
+from alignment.data.table_images import TableImages
 from alignment.data.values import normal, value_at
 from alignment.errors import UserError
 from alignment.recipe.data_schema import Data, Source
@@ -39,7 +39,7 @@ class TableReader:
     def __init__(
         self, source: Source, stage: str, raw: bool, ledger: Ledger, images: ImageReader | None = None
     ) -> None:
-        self._images, self._image_columns = images or ImageReader(Images()), ImageColumns(source.columns)
+        self.images = TableImages(source, stage, images or ImageReader(Images()))
         self._source, self._stage, self._raw, self._ledger = source, stage, raw, ledger
         self._labels = labels.LabelReader(source.labels)
         self._names: dict[str, str] = {}  # Each column's first spelling, which later rows need not keep to.
@@ -49,7 +49,6 @@ class TableReader:
         self._sample: list[dict[str, Any]] = []
         self._online, self._imitates = STAGES[stage].is_online, STAGES[stage].rows == Rows.CONVERSATIONS
         self._reader: RowReader | None = None
-        self._had_images = self.any_images = False  # The last row, and any so far.
         self.layout: Layout | None = None
 
     def records(self, rows: Iterator[Row]) -> Iterator[Record]:
@@ -71,8 +70,6 @@ class TableReader:
                 sound, split = True, self._reader.parts.get(row.values, "split")
                 held = split is not None and normal(str(split)).startswith(HELD_OUT)
                 columns = {name: value for name, value in row.values.items() if name not in self._prompt_columns}
-                if self._had_images:
-                    columns = without_encoded(columns)
                 if named := self._source.columns.completion if self._online else None:
                     columns[gold.STORED] = gold.as_turn(value_at(row.values, named))
                 for record in records:
@@ -81,8 +78,11 @@ class TableReader:
         if self._reader and (unread := list(self._reader.unread)):
             listing = ", ".join(key[:40] for key in unread[:_LISTED_KEYS]) + ", ..." * (len(unread) > _LISTED_KEYS)
             self._ledger.note(f"Parts of turns that are not used: {listing}")
-        if self._reader:
-            self._account_for_images(row)
+        if self.layout:
+            try:
+                self.images.account(self.layout, Sample(list(self._names.values()), self._sample), self._ledger)
+            except Unclear as cause:
+                self._stop(row, cause, rest)
 
     def _sampled(self, rows: Iterator[Row]) -> list[Row]:
         """The first rows, which are entered in the sample."""
@@ -90,36 +90,25 @@ class TableReader:
         for row in itertools.islice(rows, SAMPLE_ROWS):
             head.append(row)
             with contextlib.suppress(Malformed):
-                if not row.fault:
-                    images += check_size(row.values)
-                    self._sample.append(self._respell(self._image_columns.take(row)[1]))
+                images += _checked(row)
+                self._sample.append(self._respell(self.images.columns.take(row)[1]))
             if images > _SAMPLE_IMAGE_BYTES:
                 break
         return head
 
-    def _account_for_images(self, last: Row) -> None:
-        assert self.layout is not None
-        try:
-            self._image_columns.check_found()
-        except Unclear as cause:
-            self._stop(last, cause, iter(()))
-        for name, is_filled in self._image_columns.found.items():
-            if is_filled:
-                self.layout.roles.setdefault("images", []).append(name)
-            else:
-                self.layout.unused.append(name)
-                self._ledger.note(f"'{name}' is empty in every row, so no image is read from it")
-        if not (self.any_images or self._online or self._image_columns.is_named):
-            for name in passed_over(self.layout.unused, Sample(list(self._names.values()), self._sample))[:1]:
-                self._ledger.note(
-                    f"'{name}' seems to hold images, and is not read; {override('columns.images', name)} reads it"
-                )
-
     def _read(self, row: Row) -> list[Record]:
-        if row.fault:
-            raise Malformed(row.fault)
-        encoded = check_size(row.values)
-        cells, values = self._image_columns.take(row)
+        encoded = _checked(row)
+        records, cells = self._understood(row)
+        if encoded:
+            image_rows.check_length(records)
+        has_images = self.images.place(row, cells, records, lambda: self._conversation(row))
+        if has_images or (encoded and not self._online):  # The row's other columns stay with its records.
+            row.values = without_encoded(row.values)
+        return records
+
+    def _understood(self, row: Row) -> tuple[list[Record], dict[str, Any]]:
+        """Its records, still without their images, and its cells of images."""
+        cells, values = self.images.columns.take(row)
         known, row.values = len(self._names), self._respell(values)
         if self.layout is None:
             self._recognise(row)
@@ -137,40 +126,7 @@ class TableReader:
                     f"'{name}' seems to say that this answer is bad. To train on the good answers only, add "
                     f"{override('columns.label', name)}; to train on all, {override('columns.label', '')}."
                 )
-        records = self._reader.read(row.values, row.flat)
-        if encoded:
-            image_rows.check_length(records)
-        has_images = self._place_images(row, cells, records)
-        self._had_images = has_images or (encoded > 0 and not self._online)
-        self.any_images |= has_images
-        return records
-
-    def _place_images(self, row: Row, cells: dict[str, Any], records: list[Record]) -> bool:
-        columns = self._image_columns
-        listed = columns.sources(cells) if cells else []
-        has_images = image_rows.inspect(records, row.values, bool(listed))
-        if has_images and self._online:
-            cure = f" To leave them out, add {override('columns.images', '')}." if listed else ""
-            raise Unclear(
-                f"it has an image, and {self._stage} takes text only. sft, reward, dpo and kto take images.{cure}"
-            )
-        if records and (has_images or columns.found or columns.is_expected):
-            folder = self._source.image_dir
-            placer = image_rows.Placer(
-                listed if columns.found or columns.is_expected else None,
-                lambda source: self._images.mark(source, row.origin, folder),
-            )
-            try:
-                placer.place(records, lambda: self._conversation(row))
-            except Malformed as cause:
-                if not columns.found:
-                    columns.check_found()
-                if listed and not (self.any_images or columns.is_named):
-                    raise Malformed(
-                        f"{cause} (for rows without their images, add {override('columns.images', '')})"
-                    ) from None
-                raise
-        return has_images
+        return self._reader.read(row.values, row.flat), cells
 
     def _conversation(self, row: Row) -> list[Turn]:
         """All the turns of a row, some of which may come after its last rated or trained answer."""
@@ -179,10 +135,11 @@ class TableReader:
         return parts.finish(row.values, parts.history(parts.get(row.values, "messages")), []).prompt
 
     def _survey(self, rows: Iterator[Row]) -> Iterator[bool]:
-        """For each further row, whether it is well formed."""
+        """For each further row, whether it is well formed. No image is loaded, let alone fetched, for that."""
         for row in itertools.islice(rows, _SURVEYED_ROWS):
             try:
-                self._read(row)
+                _checked(row)
+                self._understood(row)
             except (Malformed, Dropped, Unclear) as fault:
                 yield not isinstance(fault, Malformed)
             else:
@@ -259,3 +216,10 @@ class TableReader:
                 f"no column is known to hold the prompt. If one of {', '.join(layout.unused)} does, add "
                 f"data.columns.prompt=NAME; if {' and '.join(names)} each begin with it, data.columns.prompt=''."
             )
+
+
+def _checked(row: Row) -> int:
+    """How much of a readable row within the limits is images."""
+    if row.fault:
+        raise Malformed(row.fault)
+    return check_size(row.values)

@@ -196,8 +196,8 @@ def test_named_columns(album):
 @pytest.mark.parametrize(
     ("more", "note"),
     [
-        ({"photo": "a.png"}, "'photo' seems to hold images, and is not read; data.columns.images=photo reads it"),
-        ({"meta": {"image": URLS["a"]}}, "data.columns.images=meta.image reads it"),
+        ({"photo": "a.png"}, "'photo' seems to hold images, and is not read; data.columns.images='photo' reads it"),
+        ({"meta": {"image": URLS["a"]}}, "data.columns.images='meta.image' reads it"),
         ({"image": None}, "'image' is empty in every row"),
     ],
 )

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from alignment.data import columnar, image_download, shapes
+from alignment.data import columnar, image_download, image_files, shapes
 from alignment.data.encoded_images import as_data_url
 from alignment.data.image_marks import code_of
 from alignment.errors import UserError
@@ -189,11 +189,12 @@ def test_a_fault_in_mimic_it_names_its_id(faulty, message, album):
     assert album.read(file, "sft", on_error="skip") == READ
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["jsonl", "parquet", "mimic-it"])
 def test_images_are_never_all_in_memory(form, album, monkeypatch):
     monkeypatch.setattr(shapes, "_SAMPLE_IMAGE_BYTES", 500_000)
     monkeypatch.setattr(columnar, "_BYTES_AT_ONCE", 500_000)
+    monkeypatch.setattr(image_files, "current_hash", str)  # It reads blocks that are large beside these files.
     contents = {str(number): FILES["a"] + os.urandom(200_000) for number in range(120)}
     urls = {name: as_data_url(content) for name, content in contents.items()}
     if form == "mimic-it":
