@@ -44,7 +44,7 @@ class TableImages:
             if not columns.found:
                 columns.check_found()
             if listed and not (self.any_placed or columns.is_named):  # The column may hold something else.
-                raise Malformed(f"{cause} (to train without images, add {_WITHOUT})") from None
+                raise Malformed(f"{cause} (if that column is not of images, add {_WITHOUT})") from None
             raise
         self.any_placed |= has_images
         return has_images

@@ -337,6 +337,8 @@ def test_every_message_that_suggests_an_override_has_a_case(refusal):
         for file in [*root.glob("data/*.py"), root / "recipe/data_schema.py"]
         # Training raises those, and test_validation_rows.py and test_online_rewards.py have them.
         if file.name not in ("validation_rows.py", "gold.py")
+        # These need images, and test_image_rows.py and test_image_sources.py follow them.
+        and file.name not in ("image_rows.py", "hub_images.py", "mimic_it.py")
         for pattern in suggestions(ast.parse(file.read_text(encoding="utf-8")))
     ]
     assert len(patterns) > 30

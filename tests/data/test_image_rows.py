@@ -189,6 +189,10 @@ def test_named_columns(album):
         album.read(rows, columns=Columns(images="lefft"))
     with pytest.raises(UserError, match=r"'ubuntu:22.04' is not in .*data\.columns\.images=''"):
         album.read(rows)
+    slotted = [PAIR | {"prompt": [SLOT], "left": "b.png"}]
+    with pytest.raises(UserError, match=r"0 images for 1 placeholder; .* add data\.columns\.images=NAME"):
+        album.read(slotted)
+    assert album.read(slotted, columns=Columns(images="left")) == ["[b]|yes|no"]
     captions = [{"image": "a.png", "caption": "A cat"}]
     assert album.read(captions, "sft", columns=Columns(prompt="image", completion="caption")) == ["[a]|A cat"]
 

@@ -129,6 +129,9 @@ def test_paths_on_the_hub_stay_in_the_repository(album, hub):
     (hub / "x.bin").write_bytes(FILES["c"])
     assert album.read("owner/set", on_error="skip") == ["[c]Q|yes|no"]
     assert "row 2: the image 'gone.png' is not a file of owner/set" in album.counts["first_dropped"]["malformed"]
+    assert "add data.image_dir=FOLDER" in album.counts["first_dropped"]["malformed"]
+    (album.folder / "gone.png").write_bytes(FILES["b"])
+    assert album.read("owner/set", on_error="skip", image_dir=str(album.folder))[0] == "[b]Q|yes|no"
 
 
 @pytest.mark.slow
