@@ -120,7 +120,12 @@ class Vision:
 
     def _layout(self, width: int, height: int) -> Hashable:
         """The processor's own reckoning without pixels: a grid of tiles, or a count. None if it has none."""
-        if patches := getattr(self.processor.image_processor, "get_number_of_image_patches", None):
+        images = self.processor.image_processor
+        tile = getattr(images, "do_image_splitting", False) and getattr(images, "max_image_size", None)
+        # The reckoning assumes that images are resized, and to a whole number of tiles.
+        if not getattr(images, "do_resize", True) or (tile and (images.size.longest_edge or 1) % tile["longest_edge"]):
+            return None
+        if patches := getattr(images, "get_number_of_image_patches", None):
             return patches(height, width, {})
         if tokens := getattr(self.processor, "_get_num_multimodal_tokens", None):
             return tokens(image_sizes=[(height, width)]).num_image_tokens[0]

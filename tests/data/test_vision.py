@@ -134,9 +134,16 @@ def test_bos_is_added_as_the_processor_adds_it(seeing):
 
 
 @pytest.mark.sample(3)
-@pytest.mark.parametrize("name", SEEING)
-def test_a_size_gives_the_ids_that_its_pixels_would(chats, name):
-    vision = chats(name).vision
+@pytest.mark.parametrize(
+    ("name", "wanted"),
+    [
+        *((name, None) for name in SEEING),
+        ("smolvlm2", {"do_resize": False}),
+        ("smolvlm2", {"size": {"longest_edge": 40}}),
+    ],
+)
+def test_a_size_gives_the_ids_that_its_pixels_would(seeing, name, wanted):
+    vision = chat_of(seeing(name), processor=wanted).vision
 
     @settings(max_examples=25)
     @given(st.integers(12, 200), st.integers(12, 200))
@@ -336,3 +343,17 @@ def test_truncation_cuts_only_text(chats, name, questions, answer, max_length, m
         left, kept = left[start + len(own) - 1 :], kept + 1
     assert kept >= len(needed) and not codes_in(left)
     assert examples[0].truncated == (examples[0].ids != whole.ids)
+
+
+@pytest.mark.slow
+def test_the_real_smolvlm_gets_its_processors_ids():
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    chat, processor = chat_of(name), AutoProcessor.from_pretrained(name)
+    wide, tall = A._replace(width=1500, height=700), B._replace(width=333, height=1000)
+    for texts in (PROMPTS[5], [f"{wide}{tall} Which {wide._replace(height=750)}"]):
+        turns = turns_of(texts, "Be brief.")
+        theirs = processor.apply_chat_template(as_parts(turns), add_generation_prompt=True, tokenize=True)
+        recipe = recipe_of(name)
+        recipe.train.max_length = 8192
+        ids = Encoder(recipe, chat, Ledger(skip_malformed=False)).prompt_ids(Record(turns, []))
+        assert real(ids, chat) == list(theirs[0])
