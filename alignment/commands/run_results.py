@@ -21,6 +21,7 @@ def register(commands: Commands) -> None:
     add_model(sub)
     sub.add_argument("overrides", nargs="*", metavar="key=value", help=_FOLDER_KEYS)
     sub.add_argument("--beside", action="store_true", help="also ask the model that the run started from")
+    sub.add_argument("--image", action="append", default=[], metavar="FILE", help="show it with the first message")
     sub.add_argument("--system", metavar="TEXT", help="a system prompt (default: the run's data.system)")
     sub.add_argument("--temperature", type=float, metavar="X", help="0 is greedy (default: the model's own)")
     sub.add_argument("--top-p", type=float, metavar="X", help="nucleus sampling; 1 is off (default: the model's own)")
@@ -51,7 +52,7 @@ def _chat(args: argparse.Namespace) -> None:
 
     sampling = Sampling(args.temperature, args.top_p, args.max_new_tokens)
     try:
-        chat(args.folder, sampling, args.beside, args.system, args.seed, args.start, args.overrides)
+        chat(args.folder, sampling, args.beside, args.system, args.seed, args.start, args.overrides, args.image)
     except BrokenPipeError:
         # The reader has enough, as `head` does. Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

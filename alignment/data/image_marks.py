@@ -41,6 +41,11 @@ def codes_in(ids: Iterable[int]) -> list[int]:
     return list(dict.fromkeys(each for each in ids if each <= _FIRST_CODE))
 
 
+def without_codes(ids: Iterable[int]) -> list[int]:
+    """What a tokenizer can decode."""
+    return [each for each in ids if each > _FIRST_CODE]
+
+
 def split(text: str) -> list[str | Mark]:
     """A turn's content as its passages and images, in order. No passage is empty."""
     found: list[str | Mark] = []

@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tqdm import tqdm
@@ -62,6 +62,9 @@ class Asker:
             def outcome(key: str) -> Judgment | Fault:
                 answer = self.server.complete(client, {**self.options, "messages": distinct[key]}, stop)
                 bar.update()
+                if isinstance(answer, Fault) and not isinstance(distinct[key][-1]["content"], str):
+                    # Servers differ in the status with which they say so.
+                    return replace(answer, cure=f"{answer.cure} It was sent images, so its model must take them.")
                 return answer if isinstance(answer, Fault) else self._judgment(key, answer)
 
             try:

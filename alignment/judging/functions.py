@@ -15,6 +15,7 @@ from typing import Any
 
 from alignment.data import gold
 from alignment.data.columns import normal
+from alignment.data.image_marks import Mark, split
 from alignment.data.reasoning import REASONING, reasoning_and_answer
 from alignment.data.records import Turn
 from alignment.errors import UserError
@@ -25,6 +26,8 @@ from alignment.recipe.rewards import SHIPPED
 from alignment.user_code import import_source
 
 _SHIPPED_MODULE = SHIPPED["answer"].partition(":")[0]
+_IMAGE_NAMES = ("images", "image")
+_ROWS_WITH_IMAGES = 16  # In one call, so that few images are in memory.
 _NOT_THE_USERS = (str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib")), "<")
 
 
@@ -77,12 +80,27 @@ class FunctionScorer:
         """Refuses a function that needs what none of the `known_columns` gives."""
         self._arguments([], [])
 
+    @property
+    def blindness(self) -> str | None:
+        """Once it has scored: why its scores may owe nothing to the images. A shipped one has the gold answer."""
+        if self._witness.wants_turns or self._taken.keys() & set(_IMAGE_NAMES) or self._is_shipped:
+            return None
+        return "names no argument `images`"
+
+    @property
+    def _is_shipped(self) -> bool:
+        return getattr(self.function, "__module__", None) == _SHIPPED_MODULE
+
     def score(self, prompts: list[Prompt], replies: list[str]) -> list[float]:
         """NaN where the function says None."""
-        if not prompts:
-            return []
+        sees = any(prompt.pictures is not None for prompt in prompts)
+        size = _ROWS_WITH_IMAGES if sees else max(1, len(prompts))
+        calls = (slice(start, start + size) for start in range(0, len(prompts), size))
+        return [score for rows in calls for score in self._call(prompts[rows], replies[rows], sees)]
+
+    def _call(self, prompts: list[Prompt], replies: list[str], sees: bool) -> list[float]:
         completions, had_turns = list(map(Completion.of, replies)), self._witness.wants_turns
-        arguments, failure = self._arguments(prompts, completions), None
+        arguments, failure = self._arguments(prompts, completions, sees), None
         try:
             returned = self.function(**arguments)
             if inspect.isawaitable(returned):
@@ -92,7 +110,7 @@ class FunctionScorer:
         except (Exception, WantsTurns) as error:
             failure = _described(error)
         if self._witness.wants_turns and not had_turns:
-            return self.score(prompts, replies)
+            return self._call(prompts, replies, sees)
         if failure:
             raise UserError(f"{self.name} raised {failure}. Mend it, and run again.")
         return self._numbers(returned, len(replies))
@@ -110,7 +128,8 @@ class FunctionScorer:
             )
         return [math.nan if each is None else float(each) for each in values]
 
-    def _arguments(self, prompts: list[Prompt], completions: list[Completion]) -> dict[str, Any]:
+    def _arguments(self, prompts: list[Prompt], completions: list[Completion], sees: bool = False) -> dict[str, Any]:
+        """`sees`: the data has images, even if these rows have none."""
         if "completion_tool_calls" in self._taken and any(each.calls_are_unread for each in completions):
             raise UserError(
                 f"{self.name} takes completion_tool_calls, and no known response template reads this chat template's "
@@ -119,7 +138,7 @@ class FunctionScorer:
         names = dict.fromkeys([*(name for prompt in prompts for name in prompt.columns), *self.known_columns])
         has_gold = names.pop(gold.STORED, False) is None or any(prompt.gold for prompt in prompts)
         offered = _parts(completions) | self._of_trainer() | (_gold_parts(prompts) if has_gold else {})
-        if getattr(self.function, "__module__", None) == _SHIPPED_MODULE:
+        if self._is_shipped:
             offered = _gold_parts(prompts) | offered
         else:  # A column keeps its name, under any spelling.
             spelt = {normal(name): name for name in names}
@@ -127,9 +146,15 @@ class FunctionScorer:
             for name, column in (wanted | dict(zip(names, names, strict=True))).items():
                 others = offered[name] if has_gold and name in gold.NAMES else [None] * len(prompts)
                 offered[name] = [each.columns.get(column, other) for each, other in zip(prompts, others, strict=True)]
-        offered["messages"] = [copy.deepcopy(prompt.turns) for prompt in prompts]
-        if self._witness.wants_turns:
+        if sees:
+            offered["images"] = [[prompt.picture(mark) for mark in prompt.marks] for prompt in prompts]
+            offered["image"] = [own[0] if own else None for own in offered["images"]]
+        offered["messages"] = [copy.deepcopy(prompt.readable_turns) for prompt in prompts]
+        if self._witness.wants_turns and sees:
+            offered["prompts"] = list(map(_in_parts, prompts, offered["images"]))
+        elif self._witness.wants_turns:
             offered["prompts"] = [copy.deepcopy(prompt.turns) for prompt in prompts]
+        if self._witness.wants_turns:
             offered["completions"] = [[_turn(each)] for each in completions]
         else:
             offered["prompts"] = [self._witness.text(prompt.text) for prompt in prompts]
@@ -182,6 +207,16 @@ def _gold_parts(prompts: list[Prompt]) -> dict[str, list[Any]]:
         "gold_reasoning": [reasoning for reasoning, _ in split],
         "gold_tool_calls": [turn and copy.deepcopy(turn.get("tool_calls", [])) for turn in golds],
     }
+
+
+def _in_parts(prompt: Prompt, pictures: list[Any]) -> list[Turn]:
+    """As TRL gives the turns of data with images."""
+    left = iter(pictures)
+
+    def part(piece: str | Mark) -> dict[str, Any]:
+        return {"type": "text", "text": piece} if isinstance(piece, str) else {"type": "image", "image": next(left)}
+
+    return [copy.deepcopy(turn) | {"content": list(map(part, split(turn["content"]) or [""]))} for turn in prompt.turns]
 
 
 def _turn(completion: Completion) -> Turn:

@@ -31,8 +31,15 @@ def check_judge(settings: Eval, key: str = "eval.judge", commits: Commits = None
 
 class Judge:
     def __init__(
-        self, settings: Eval, device: str, precision: str, key: str = "eval.judge", commits: Commits = None
+        self,
+        settings: Eval,
+        device: str,
+        precision: str,
+        key: str = "eval.judge",
+        commits: Commits = None,
+        images: bool = False,
     ) -> None:
+        """`images`: some of its prompts will have them."""
         from alignment.judging.endpoint import Endpoint
 
         spec = str(settings.judge)
@@ -45,7 +52,12 @@ class Judge:
             from alignment.judging.scorers import load_scorer
 
             self.name = Path(spec).name if Path(spec).is_absolute() else spec
-            self.scorer = load_scorer(spec, settings.judge_label, device, precision, key, commits)
+            self.scorer = load_scorer(spec, settings.judge_label, device, precision, key, commits, images)
+
+    @property
+    def blindness(self) -> str | None:
+        """Once it has judged prompts with images: why it has not seen them, in words that follow "The judge"."""
+        return None if self.endpoint else getattr(self.scorer, "blindness", None)
 
     def tell(self, state: Any, columns: Collection[str]) -> None:
         """For a function: the trainer's state, and the columns that any row of the data has."""

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from alignment.data.image_marks import without_codes
 from alignment.data.reasoning import SPELLINGS, reasoning_and_answer, split_reasoning
 from alignment.data.template import ASKED, CALL, PROBE, Template, stand_in_tool
 from alignment.data.tokenizer import Chat
@@ -37,14 +38,14 @@ class ReplyReader:
         self.chat = chat
 
     def read(self, prompt: Prompt, ids: Sequence[int]) -> Completion:
-        chat = self.chat
-        ending = chat.tokenizer.decode(list(prompt.ids[-_PROMPT_END:])).rstrip()
+        chat, asked = self.chat, without_codes(prompt.ids)
+        ending = chat.tokenizer.decode(asked[-_PROMPT_END:]).rstrip()
         opened = ending.endswith(tuple(tags.opening for tags in SPELLINGS))
-        completion = Completion.of(chat.reply_text(prompt.ids, ids), opened)
+        completion = Completion.of(chat.reply_text(asked, ids), opened)
         completion.ids, completion.stopped = list(ids), ids[-1] in chat.stop_ids
         may_call = prompt.tools or (prompt.gold or {}).get("tool_calls")
         completion.calls_are_unread = bool(may_call) and not self._grammar
-        if may_call and self._grammar and (turn := self._parsed(self._grammar, prompt.ids, ids, prompt.tools)):
+        if may_call and self._grammar and (turn := self._parsed(self._grammar, asked, ids, prompt.tools)):
             completion.tool_calls = turn["tool_calls"]
             completion.reasoning, completion.answer = reasoning_and_answer({"content": ""} | turn)
         return completion

@@ -1,8 +1,10 @@
 """Scorers give each reply a number, and higher is better."""
 
+import contextlib
+import functools
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,14 +12,17 @@ import torch
 from huggingface_hub import is_offline_mode
 
 from alignment.data.examples import Encoder
-from alignment.data.records import Ledger, Record
-from alignment.data.template import Template
+from alignment.data.image_marks import Mark, split
+from alignment.data.pictures import picture
+from alignment.data.records import Ledger, Record, Turn
+from alignment.data.template import Template, Tools
 from alignment.data.tokenizer import Chat, has_vocabulary, read_tokenizer
+from alignment.data.vision import load_vision, places_of
 from alignment.errors import RunFailed, UserError
 from alignment.hub import DOWNLOAD_FIRST
 from alignment.judging.functions import FunctionScorer
 from alignment.judging.placement import as_trained, inference_plan
-from alignment.judging.prompts import Prompt
+from alignment.judging.prompts import Pictures, Prompt
 from alignment.judging.specs import Commits, Network, find_network
 from alignment.models.architecture import attention_for, auto_class
 from alignment.models.attention_kernels import without_cudnn
@@ -25,12 +30,15 @@ from alignment.models.loading import DTYPES, load_config, load_start
 from alignment.models.self_check import Harness, choose_route, rounds_coarsely
 from alignment.models.shared_prefix import obstacle
 from alignment.models.speed import accelerate_model
+from alignment.models.vision import see_images
 from alignment.models.weight_check import check_report
 from alignment.models.weight_files import locate_weights
 from alignment.recipe.data_schema import Data
+from alignment.recipe.image_schema import Images
 from alignment.recipe.origin import Origin
 from alignment.recipe.rewards import names_function
 from alignment.recipe.schema import Recipe, Train
+from alignment.recipe.trained_images import trained_images
 
 BATCH_TOKENS = 2048
 Features = dict[str, list[int]]
@@ -47,11 +55,15 @@ def load_scorer(
     precision: str = "fp32",
     key: str = "eval.judge",
     commits: Commits = None,
+    images: bool = False,
 ) -> Scorer:
-    """`key` is what messages call `spec`. On `cuda`, a network goes to the current GPU."""
+    """`key` is what messages call `spec`. On `cuda`, a network goes to the current GPU.
+
+    `images`: some of its prompts will have them.
+    """
     if names_function(spec):
         return FunctionScorer(spec, key)
-    return NetworkScorer(find_network(spec, label, key, commits), device, precision, f"{key}={spec}")
+    return NetworkScorer(find_network(spec, label, key, commits), device, precision, f"{key}={spec}", images)
 
 
 def scorer_tokenizer(origin: Origin, name: str) -> Any:
@@ -71,7 +83,7 @@ def scorer_tokenizer(origin: Origin, name: str) -> Any:
 class NetworkScorer:
     """A model with a chat template reads the conversation in it. docs/judges.md says what the others read."""
 
-    def __init__(self, network: Network, device: str, precision: str, name: str) -> None:
+    def __init__(self, network: Network, device: str, precision: str, name: str, images: bool = False) -> None:
         self.output, self.name, self.precision = network.output, name, precision
         self.tokenizer = tokenizer = scorer_tokenizer(network.origin, name)
         self.chat = Chat(tokenizer, [tokenizer.eos_token_id])
@@ -87,8 +99,35 @@ class NetworkScorer:
         self.limit = min(
             tokenizer.model_max_length, (getattr(config, "max_position_embeddings", 0) or 1 << 30) - unused
         )
+        self._holders: dict[int, Pictures] = {}  # Of each image that it has been given.
+        self._images = self._see(network.origin) if images and tokenizer.chat_template else None
         if obstacle(self.model.config) is None and self.pad_id is not None:
             self._speed_up(as_trained(Recipe(stage="reward"), network.origin))
+
+    @property
+    def blindness(self) -> str | None:
+        return "cannot see images" if self._images is None else None
+
+    def _see(self, origin: Origin) -> Images | None:
+        """The settings by which it sees images, which are those of its own training. None if it cannot."""
+        recipe = Recipe(stage="reward", images=trained_images(origin) or Images())
+        self.chat.load_vision = functools.partial(load_vision, recipe, self.tokenizer, places_of(origin))
+        with contextlib.suppress(UserError):
+            see_images(self.model, self.chat.vision, self._picture, recipe)
+            return recipe.images
+        return None
+
+    def _picture(self, code: int) -> Any:
+        return picture(self._holders[code].content(code), self._images or Images())
+
+    def _turns(self, prompt: Prompt, sized: dict[int, Mark]) -> list[Turn]:
+        """With each image at the size at which this model sees it, which `sized` remembers."""
+        if self._images is None or prompt.pictures is None:
+            return _with_marks(prompt, lambda _: "")
+        for code in {mark.code for mark in prompt.marks} - sized.keys():
+            self._holders[code] = prompt.pictures
+            sized[code] = Mark(code, *self._picture(code).size)
+        return _with_marks(prompt, lambda mark: str(sized[mark.code]))
 
     def _speed_up(self, recipe: Recipe) -> None:
         """As far as the self-check allows."""
@@ -139,26 +178,9 @@ class NetworkScorer:
         return scores
 
     def _conversations(self, prompts: list[Prompt], replies: list[str]) -> list[Features]:
-        """The ids that reward training would have made of them."""
-        recipe = Recipe(stage="reward", train=Train(max_length=self.limit), data=Data(keep=["markers"]))
-        ledger = Ledger(skip_malformed=False)
-        records = [
-            Record(
-                prompt.turns,
-                [[{"role": "assistant", "content": self._without_stop(reply)}]],
-                tools=prompt.tools,
-                where=self.name,
-            )
-            for prompt, reply in zip(prompts, replies, strict=True)
-        ]
-        examples = list(Encoder(recipe, self.chat, ledger).examples(records))
-        if len(examples) != len(records):
-            raise UserError(f"{self.name} cannot read a conversation: {next(iter(ledger.examples))}. Check the data.")
-        return [{"input_ids": [*example.ids[0], *example.ids[1]]} for example in examples]
-
-    def _without_stop(self, reply: str) -> str:
-        """A reply that only spells out the terminator is an empty one, which the data layer would drop."""
-        return reply if reply.replace(self.tokenizer.eos_token or "", "").strip() else ""
+        sized: dict[int, Mark] = {}
+        rows = [(self._turns(each, sized), each.tools, reply) for each, reply in zip(prompts, replies, strict=True)]
+        return [{"input_ids": ids} for ids in conversation_ids(self.chat, self.limit, self.name, rows)]
 
     def _texts(self, prompts: list[Prompt], replies: list[str]) -> list[Features]:
         rows = []
@@ -192,6 +214,30 @@ class NetworkScorer:
             return logits[:, 0].tolist()
         independent = model.config.problem_type == "multi_label_classification"
         return (logits.sigmoid() if independent else logits.softmax(-1))[:, self.output].tolist()
+
+
+def _with_marks(prompt: Prompt, written: Callable[[Mark], str]) -> list[Turn]:
+    def content(turn: Turn) -> str:
+        return "".join(each if isinstance(each, str) else written(each) for each in split(turn["content"]))
+
+    return [turn | {"content": content(turn)} for turn in prompt.turns]
+
+
+def conversation_ids(chat: Chat, limit: int, name: str, rows: list[tuple[list[Turn], Tools, str]]) -> list[list[int]]:
+    """The ids that reward training would have made of each prompt with its tools and its reply."""
+
+    def answer(reply: str) -> list[Turn]:
+        # A reply that only spells out the terminator is an empty one, which the data layer would drop.
+        is_empty = not reply.replace(chat.tokenizer.eos_token or "", "").strip()
+        return [{"role": "assistant", "content": "" if is_empty else reply}]
+
+    recipe = Recipe(stage="reward", train=Train(max_length=limit), data=Data(keep=["markers"]))
+    ledger = Ledger(skip_malformed=False)
+    records = [Record(turns, [answer(reply)], tools=tools, where=name) for turns, tools, reply in rows]
+    examples = list(Encoder(recipe, chat, ledger).examples(records))
+    if len(examples) != len(records):
+        raise UserError(f"{name} cannot read a conversation: {next(iter(ledger.examples))}. Check the data.")
+    return [[*example.ids[0], *example.ids[1]] for example in examples]
 
 
 def autocast(device: str, precision: str) -> torch.autocast:

@@ -12,8 +12,9 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 
+from alignment.hub import fetch
 from alignment.models.architecture import idle_weights
-from alignment.models.weight_files import download_weights, processor_files
+from alignment.models.weight_files import PROCESSOR_FILES, download_weights, processor_files
 from alignment.recipe.origin import Origin
 from alignment.recipe.quantization import stored_format
 
@@ -73,9 +74,16 @@ def _is_other_head(model: Any, name: str) -> bool:
     return name.startswith("score.")
 
 
-def copy_processor(folder: Path, origin: Origin) -> None:
-    """Without a template of its own, which loaders would prefer to the one that the model was trained with."""
-    for file in processor_files(origin.base, origin.revision) if origin.config else ():
+def copy_processor(folder: Path, origin: Origin, own: Path | None = None) -> None:
+    """That in the folder `own`, or else in the adapter, which have the settings of training, or else the base's.
+
+    It goes without a template of its own, which loaders would prefer to the one that the model was trained with.
+    """
+    files = processor_files(origin.base, origin.revision) if origin.config else []
+    for source, revision in ((files and origin.adapter, origin.adapter_revision), (own, None)):
+        found = (fetch(str(source), name, revision, known=True) for name in PROCESSOR_FILES if source)
+        files = list(filter(None, found)) or files
+    for file in files:
         settings = json.loads(file.read_bytes())
         settings.pop("chat_template", None)
         (folder / file.name).write_text(json.dumps(settings, indent=2) + "\n")

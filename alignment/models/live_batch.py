@@ -205,9 +205,10 @@ def _whole_rows(ids: np.ndarray, mask: np.ndarray) -> Layout:
 
 
 def left_padded(prompts: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
-    """Ids and mask. A row is padded with its own first token, since a repetition penalty does not heed the mask."""
+    """Ids and mask. A row is padded with its own first word, since a repetition penalty does not heed the mask."""
     width = max(map(len, prompts))
-    ids = [[prompt[0]] * (width - len(prompt)) + list(prompt) for prompt in prompts]
+    firsts = (next((token for token in prompt if token >= 0), 0) for prompt in prompts)  # An image's code is negative.
+    ids = [[first] * (width - len(prompt)) + list(prompt) for first, prompt in zip(firsts, prompts, strict=True)]
     return np.array(ids), np.array([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
 
 

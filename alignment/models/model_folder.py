@@ -1,18 +1,23 @@
 """What a run writes of its model, whether at the end, at a kept step or from a checkpoint."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from alignment.data.vision_processor import read_files, with_settings
+from alignment.errors import UserError
 from alignment.models.architecture import causal_class_name
+from alignment.models.carried import copy_processor
 from alignment.models.loading import Start, load_config
 from alignment.models.portable import write_tokenizer
 from alignment.models.saving import write_model
 from alignment.recipe.origin import Origin
 from alignment.recipe.quantization import base_quantization
-from alignment.runs import Run
+from alignment.recipe.trained_images import images_entry, trained_images
+from alignment.runs import Run, write_json
 
 
 def as_begun(run: Run, origin: Origin) -> Origin:
@@ -47,4 +52,12 @@ def write_trained(
     write_tokenizer(folder, tokenizer, sentencepiece, **settings)
     *earlier, own = run.record()["chain"]
     chain = {"quantization": quantization, "runs": [*earlier, own if step is None else own | {"step": step}]}
+    saw_images = run.record()["data"].get("images") or trained_images(origin)
+    chain |= images_entry(recipe.images if saw_images else None)
     write_model(folder, model, weights, start.earlier, origin, chain)
+    # An adapter on text needs no processor, so a Hub that is out of reach is no failure of its run.
+    with contextlib.nullcontext() if saw_images else contextlib.suppress(UserError):
+        copy_processor(folder, origin, run.tokenizer)
+    if recipe.images.processor and (files := read_files([(str(folder), None)])):  # Also after training on text alone.
+        for name, values in with_settings(files, recipe.images.processor, recipe.smoke).items():
+            write_json(folder / name, values)

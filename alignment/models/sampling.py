@@ -1,5 +1,6 @@
 """Samples from a language model. Each is decided by its own seed, and not by the batch or device that it falls on."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from alignment.data.image_marks import is_code
 from alignment.errors import RunFailed
 from alignment.models.attention_interface import Unserved
 from alignment.models.attention_kernels import without_cudnn
@@ -27,6 +29,7 @@ from alignment.models.route import route_of
 from alignment.models.sampling_check import live_options
 from alignment.models.sampling_queue import Queue
 from alignment.models.shared_prefix import obstacle
+from alignment.models.vision import eyes_of
 from alignment.planning.online import LOGIT_BYTES, MOST_ROWS
 
 # Is given a wish's index, its sample so far and whether that is over, after every token. Returns whether it is over.
@@ -119,9 +122,12 @@ def sample_sharing(
     """A prompt is read once, a sample that has ended costs nothing more, and a waiting one takes its place.
 
     The cache and the logits stay within `room` bytes, if one prompt's samples fit in that. A model that cannot be
-    served so is sampled plainly.
+    served so is sampled plainly, as is a prompt with an image.
     """
-    batch = _live_batch(model, wishes, sampling)
+    seeing = [is_code(min(wish.prompt)) for wish in wishes]
+    if any(seeing) and not all(seeing):
+        return _sample_apart(model, wishes, seeing, sampling, watch, room)
+    batch = None if any(seeing) else _live_batch(model, wishes, sampling)
     if batch is None:
         return sample_in_batches(model, wishes, sampling, watch, room)
     queue, samples = Queue(batch, [(wish.prompt, wish.limit) for wish in wishes], room), [list[int]() for _ in wishes]
@@ -152,6 +158,27 @@ def sample_sharing(
         if live:
             parts.append(batch.step(tokens))
     return samples
+
+
+def _sample_apart(
+    model: PreTrainedModel,
+    wishes: Sequence[Wish],
+    kinds: list[bool],
+    sampling: Sampling,
+    watch: Watch | None,
+    room: float,
+) -> list[list[int]]:
+    """The wishes of one kind, and then those of the other."""
+    samples: dict[int, list[int]] = {}
+
+    def told(own: list[int], row: int, ids: list[int], over: bool) -> bool:
+        return bool(watch and watch(own[row], ids, over))
+
+    for kind in (False, True):
+        own = [index for index in range(len(wishes)) if kinds[index] == kind]
+        drawn = sample_sharing(model, [wishes[index] for index in own], sampling, functools.partial(told, own), room)
+        samples |= dict(zip(own, drawn, strict=True))
+    return [samples[index] for index in range(len(wishes))]
 
 
 def _live_batch(model: PreTrainedModel, wishes: Sequence[Wish], sampling: Sampling) -> LiveBatch | None:
@@ -236,13 +263,20 @@ def sample_plainly(model: PreTrainedModel, wishes: Sequence[Wish], sampling: Sam
         for (limit, _), batch in batches.items():
             ids, mask = (sent(each, model.device) for each in left_padded([wish.prompt for wish in batch.values()]))
             drawing = LogitsProcessorList([_Draw(list(batch.values()), sampling)])
-            output = model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=limit, logits_processor=drawing)
+            output = model.generate(**prompt_inputs(model, ids, mask), max_new_tokens=limit, logits_processor=drawing)
             for index, row in zip(batch, output[:, ids.shape[1] :].tolist(), strict=True):
                 end = next((place for place, token in enumerate(row) if token in sampling.stop_ids), len(row))
                 samples[index] = row[: end + 1]
     finally:
         model.generation_config = own_settings
     return [samples[index] for index in range(len(wishes))]
+
+
+@torch.no_grad()
+def prompt_inputs(model: PreTrainedModel, ids: Tensor, mask: Tensor) -> dict[str, Any]:
+    """What `generate` takes for these prompts, with the images that their codes stand for."""
+    eyes = eyes_of(model)
+    return eyes.generation_inputs(ids, mask) if eyes else {"input_ids": ids, "attention_mask": mask}
 
 
 def _is_unusual(model: PreTrainedModel) -> bool:

@@ -19,7 +19,7 @@ from alignment.files import building
 from alignment.hub import DOWNLOAD_FIRST, fetch, kept_dir
 
 _SAFE, _PICKLED, _INDEX = "model.safetensors", "pytorch_model.bin", ".index.json"
-_PROCESSOR = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def locate_weights(source: str, revision: str | None) -> tuple[str, str | None]:
@@ -67,7 +67,7 @@ def processor_files(source: str, revision: str | None) -> list[Path]:
     """What turns images and sound into a multimodal model's inputs. Only a config with parts can have any."""
     config = _config(source, revision)
     has_parts = any(name.endswith("_config") and name != "quantization_config" for name in config)
-    return [file for name in _PROCESSOR if has_parts and (file := fetch(source, name, revision, known=True))]
+    return [file for name in PROCESSOR_FILES if has_parts and (file := fetch(source, name, revision, known=True))]
 
 
 def _required(source: str, name: str, revision: str | None) -> Path:

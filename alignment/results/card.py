@@ -13,6 +13,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from alignment.data.template import Template
 from alignment.recipe.identity import experiment
 from alignment.recipe.rewards import respecified, rewards_of
+from alignment.results.card_images import images_code, images_text
 from alignment.results.display import counted, number, span, visible
 from alignment.results.findings import Figure, Findings, measured_benchmarks, read_findings
 from alignment.results.summaries import benchmark_scope, validation_text
@@ -24,13 +25,21 @@ _URL = re.compile(r"https?://[^\s'\"]*[^\s'\".,;)]", re.IGNORECASE)
 
 
 def model_card(
-    run: Run, drift: dict[str, Any], tokenizer: Any = None, loading: tuple[str, dict[str, Any]] | None = None
+    run: Run,
+    drift: dict[str, Any],
+    tokenizer: Any = None,
+    loading: tuple[str, dict[str, Any]] | None = None,
+    vision: Any = None,
 ) -> str:
-    """`loading` is the name of the Auto class that loads the model, and its options."""
+    """`loading` is the name of the Auto class that loads the model, and its options.
+
+    `vision` is the `Vision` of a model that was trained on images.
+    """
     record, recipe, origin, found = run.record(), run.recipe(), run.origin(), read_findings(run)
+    scores, images = recipe.stage_spec.is_scorer, record["data"].get("images")
     header: dict[str, Any] = {
         "library_name": "transformers",
-        "pipeline_tag": "text-classification" if recipe.stage_spec.is_scorer else "text-generation",
+        "pipeline_tag": "text-classification" if scores else "image-text-to-text" if vision else "text-generation",
         "tags": ["alignment-recipes", "trl", recipe.stage],
     }
     if not Path(origin.base).is_absolute():
@@ -43,10 +52,12 @@ def model_card(
     data = {key: record["data"].get(key) for key in ("shape", "read", "kept", "dropped", "train_rows", "digest")}
     selected = found.validation.get("selected_step")
     chosen = bool(found.validation.get("chose")) and record["chain"][-1].get("step", selected) == selected
+    asking = images_code(recipe.images, scores, bool(vision.placeholder)) if vision else ""
     sections = {
         "Results on held-out rows": _results(found, paths, chosen),
         **({"Benchmarks": _benchmarks(found, paths)} if found.benchmarks else {}),
-        **({"Loading": _loading(*loading)} if loading else {}),
+        **({"Images": images_text(recipe.images, images)} if vision else {}),
+        **({"Loading": _loading(*loading, asking)} if loading else {}),
         **({"Chat template arguments": _serving(_public(args))} if (args := _template_args(tokenizer)) else {}),
         "Stages": _block(public_chain(run)),
         "Recipe": _block(_public(settings)),
@@ -72,9 +83,13 @@ def public_chain(run: Run) -> list[dict[str, Any]]:
     return [{**link, "from": _public(link["from"])} for link in run.record()["chain"]]
 
 
-def _loading(auto: str, options: dict[str, Any]) -> str:
+def _loading(auto: str, options: dict[str, Any], asking: str) -> str:
+    """`asking` is the code that shows it an image."""
     arguments = "".join(f", {name}={value!r}" for name, value in options.items())
-    code = _block(f"from transformers import {auto}\n\nmodel = {auto}.from_pretrained(folder{arguments})", "python")
+    imports = f"from transformers import {auto}"
+    if asking:
+        imports, asking = f"from PIL import Image, ImageOps\n{imports}, AutoProcessor", f"\n{asking}"
+    code = _block(f"{imports}\n\nmodel = {auto}.from_pretrained(folder{arguments}){asking}", "python")
     if options.get("trust_remote_code"):
         return f"transformers has no class of its own for this model, so it runs the Python in this folder.\n\n{code}"
     return code

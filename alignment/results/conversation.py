@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from alignment.data.image_marks import marks_in, without_codes
 from alignment.data.records import Dropped, Ledger, Malformed, Record, Turn
 from alignment.data.rendering import Renderer
+from alignment.data.vision_ids import coded_ids
 from alignment.errors import RunFailed, UserError
 
 if TYPE_CHECKING:
@@ -69,9 +71,10 @@ class Conversation:
         if not alone:
             raise UserError("There is no text to continue. Type some.")
         if len(alone) >= limit:
+            cure = "Shorten it, or /reset and attach fewer or smaller images" if marks_in(text) else "Shorten it"
             raise UserError(
                 f"That message is {len(alone):,} tokens with its template and system prompt, and the model's context "
-                f"is {limit:,}. Shorten it."
+                f"is {limit:,}. {cure}."
             )
         kept = self.history
         while len(ids := self._encode(kept, text)) > room and kept:
@@ -86,14 +89,13 @@ class Conversation:
         """As training rendered a prompt."""
         try:
             turns, _, _ = self._renderer.adapt(Record([*self.opening, *history, {"role": "user", "content": text}], []))
-            served = self._renderer.render(turns, None, generation=True)
+            return coded_ids(self.policy.chat, self._renderer.render(turns, None, generation=True))
         except (Malformed, Dropped) as error:
             raise UserError(f"Cannot ask that: {error}. /reset starts the conversation again.") from None
-        return self.policy.chat.tokenizer.encode(served, add_special_tokens=False, verbose=False)
 
     def answer(self, text: str, prompt: list[int], seed: int, show: Show) -> bool:
         """Returns whether the model ended the reply itself. What it wrote before Ctrl-C stays in the history."""
-        stream = _Stream(self.policy.chat, prompt, show)
+        stream = _Stream(self.policy.chat, without_codes(prompt), show)
         try:
             self._generate(prompt, seed, stream)
         finally:
@@ -109,6 +111,7 @@ class Conversation:
         from transformers import GenerationConfig
 
         from alignment.models.attention_kernels import without_cudnn
+        from alignment.models.sampling import prompt_inputs
 
         policy, sampling = self.policy, self.sampling
         # `generate` would fill in the rest from the model's settings, which under an adapter are those of its base.
@@ -124,9 +127,8 @@ class Conversation:
         torch.manual_seed(seed)
         try:
             with policy.autocast(), without_cudnn():
-                policy.model.generate(
-                    input_ids=ids, attention_mask=torch.ones_like(ids), generation_config=settings, streamer=stream
-                )
+                inputs = prompt_inputs(policy.model, ids, torch.ones_like(ids))
+                policy.model.generate(**inputs, generation_config=settings, streamer=stream)
         except torch.OutOfMemoryError:
             raise RunFailed("Out of memory in a reply. Lower --max-new-tokens, or leave out --beside.") from None
 

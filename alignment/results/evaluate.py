@@ -4,6 +4,7 @@ It runs in one process, with one model loaded at a time and in batches of its ow
 the run was spread over devices.
 """
 
+import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from alignment.data.tokenizer import Chat
 from alignment.errors import RunFailed
 from alignment.inputs import stored_chat, stored_inputs
 from alignment.judging.replies import ReplyReader
@@ -18,7 +20,7 @@ from alignment.judging.specs import is_reward_model
 from alignment.models.scoring import Answer
 from alignment.paths import cache_dir
 from alignment.planning.plan import Plan
-from alignment.recipe.origin import resolve_origin
+from alignment.recipe.origin import Origin, resolve_origin
 from alignment.recipe.quantization import base_quantization
 from alignment.recipe.schema import Recipe
 from alignment.results import behaviour, bootstrap, label_metrics, verdict
@@ -32,6 +34,8 @@ from alignment.results.policy import BATCH_TOKENS, Policy, in_batches
 from alignment.results.replies import Drawn, Replies
 from alignment.results.sampling import Reply
 from alignment.results.skills.check import Skills, SkillsCheck
+from alignment.results.thumbnails import name_of
+from alignment.results.tower_cache import TowerCache, tower_cache
 from alignment.runs import Run, write_json
 from alignment.specs import Rows
 from alignment.training import ranks
@@ -57,7 +61,11 @@ def evaluate(run: Run, recipe: Recipe, plan: Plan) -> dict[str, Any]:
 def measure(run: Run, recipe: Recipe, plan: Plan, held: HeldOut, model: Path | None = None) -> dict[str, Any]:
     """Of `model`, which is by default the run's own. A judge that fails is left out, and named under `judge_error`."""
     try:
-        result = _Evaluation(run, recipe, plan, held, model or run.model).result()
+        with contextlib.ExitStack() as stack:
+            evaluation = _Evaluation(run, recipe, plan, held, model or run.model)
+            if held.pictures is not None:
+                evaluation.cache = stack.enter_context(tower_cache(run, recipe, closing=model is None))
+            result = evaluation.result()
         add_benchmarks(result, run, recipe, plan, model or run.model)
         return result
     except torch.OutOfMemoryError:
@@ -78,6 +86,7 @@ class _Evaluation:
         self.notes = list(held.notes)
         self.more: dict[str, Any] = {"judge": None, "skills": None}
         self.skills: Skills | None = None
+        self.cache = TowerCache()
 
     def result(self) -> dict[str, Any]:
         recipe, held = self.recipe, self.held
@@ -119,13 +128,13 @@ class _Evaluation:
 
     def _compare(self) -> bool:
         """Returns whether the trained model's outputs are numbers at all."""
-        run, recipe, plan, held = self.run, self.recipe, self.plan, self.held
+        run, recipe, held = self.run, self.recipe, self.held
         checks_skills = recipe.eval.skills and not recipe.stage_spec.is_scorer
         if not (held.rows or checks_skills):
             return True
         chat, answers = stored_chat(run), held.labelled.answers if held.labelled else []
-        trained = Policy(recipe, plan, resolve_origin(str(self.model)), chat)
-        start = Policy(recipe, plan, run.checked_origin(), chat)
+        trained = self._policy("trained", resolve_origin(str(self.model)), chat)
+        start = self._policy("start", run.checked_origin(), chat)
         check = SkillsCheck(recipe, chat, start.origin, self.limit) if checks_skills else None
 
         after = trained.score_all(answers)
@@ -161,22 +170,27 @@ class _Evaluation:
             self._judge_replies(old.shown, new.shown, replies.generation, ReplyReader(chat))
         return True
 
+    def _policy(self, who: str, origin: Origin, chat: Chat) -> Policy:
+        return Policy(self.recipe, self.plan, origin, chat, self.held.pictures, self.cache.of(who))
+
     def _generation(self, trained: Policy) -> Generation:
         """Both models answer by the same settings, so that only their weights differ."""
         temperature = self.recipe.eval.temperature
         return trained.own_generation() if temperature is None and self.held.prompts else Generation(temperature or 0)
 
-    def _start_folder(self, start: Policy) -> Path:
+    def _start_folder(self, start: Policy, images: str | None = None) -> Path:
         quantization = base_quantization(self.recipe, start.origin, self.plan.precision)
-        return reference_folder(self.run.record()["weights"], quantization, len(start.chat.tokenizer), self.plan)
+        weights, vocabulary = self.run.record()["weights"], len(start.chat.tokenizer)
+        return reference_folder(weights, quantization, vocabulary, self.plan, images=images)
 
     def _start_scores(self, start: Policy, answers: list[Answer]) -> np.ndarray | None:
         if self.recipe.stage_spec.is_scorer:
             return start.score_all(answers) if is_reward_model(start.origin) else None
         if not answers:
             return None
+        folder = self._start_folder(start, None if start.pictures is None else start.chat.vision.fingerprint)
         with ranks.alone():
-            known = reference_log_probs(lambda: in_batches(answers), start.score, self._start_folder(start))
+            known = reference_log_probs(lambda: in_batches(answers), start.score, folder)
         return np.array([known[answer.key] for answer in answers])
 
     def _weigh_labels(self, labelled: label_metrics.Labelled, after: np.ndarray, before: np.ndarray | None) -> None:
@@ -236,7 +250,8 @@ class _Evaluation:
         }
         for prompt, old, new in zip(self.held.prompts, before, after, strict=True):
             stops = {"stopped_before": old.stopped, "stopped_after": new.stopped}
-            self.replies.append({"prompt": prompt.text, "before": old.text, "after": new.text, **stops})
+            images = {"images": list(map(name_of, prompt.marks))} if prompt.marks else {}
+            self.replies.append({"prompt": prompt.text, **images, "before": old.text, "after": new.text, **stops})
         if recipe.smoke:
             return
         groups: list[list[str]] = [

@@ -15,12 +15,14 @@ import numpy as np
 from safetensors import SafetensorError
 
 from alignment import signals
+from alignment.data.image_marks import without_codes
 from alignment.data.tokenizer import Chat
 from alignment.errors import RunFailed, UserError
 from alignment.files import building
 from alignment.inputs import Inputs, stored_chat, stored_inputs
 from alignment.judging.placement import inference_plan
 from alignment.models.architecture import attention_for, auto_class
+from alignment.models.cross_attention import cross_attends
 from alignment.models.loading import DTYPES, load_start
 from alignment.models.portable import find_sentencepiece, tokenizer_difference, write_tokenizer
 from alignment.models.reward_head import RewardHead
@@ -28,8 +30,10 @@ from alignment.models.saving import rounded, write_full
 from alignment.planning.host import ram_gib
 from alignment.recipe.origin import CHAIN_FILE, Origin
 from alignment.recipe.schema import Recipe
+from alignment.recipe.trained_images import images_entry, trained_images
 from alignment.results import reload
 from alignment.results.card import model_card, public_chain
+from alignment.results.image_probe import ImageProbe
 from alignment.results.standalone import usage
 from alignment.results.subject import Subject, Where, subject_at
 from alignment.runs import Run
@@ -67,7 +71,11 @@ def _export(subject: Subject, destination: Path, dtype: str, tolerance: float | 
     # GPUs that trained an adapter seldom hold its base in fp32.
     origin, plan = subject.origin(), inference_plan("cpu", "fp32")
 
-    expected = reload.outputs(load_start(recipe, plan, origin, chat, training=False).model.eval(), rows, reward)
+    model, images = load_start(recipe, plan, origin, chat, training=False).model.eval(), trained_images(origin)
+    needs_image = cross_attends(model)  # Its own forward pass takes no text alone.
+    rows, probe = [] if needs_image else rows, ImageProbe(recipe, chat) if images or needs_image else None
+    expected = reload.outputs(model, rows, reward) + (probe.expected(model, reward) if probe else [])
+    del model
     gc.collect()
     merging = dataclasses.replace(recipe, method="full")
     model = rounded(load_start(merging, plan, origin, chat, training=False).model, DTYPES[dtype])
@@ -76,13 +84,15 @@ def _export(subject: Subject, destination: Path, dtype: str, tolerance: float | 
     tokenizer = chat.tokenizer
     sentencepiece = find_sentencepiece(recipe, [origin, *([run.origin()] if subject.has_run else [])], tokenizer)
     chain = {"quantization": None, "runs": public_chain(run), "usage": usage(run)}
+    chain |= images_entry(images and recipe.images)
     try:
-        with building(destination) as folder:
+        with building(destination) as folder, tempfile.TemporaryDirectory() as scratch:
             write_full(folder, model, {name: weight.detach() for name, weight in model.named_parameters()}, origin)
             write_tokenizer(folder, tokenizer, sentencepiece)
             (folder / CHAIN_FILE).write_text(json.dumps(chain, indent=2))
             del model
             gc.collect()
+            job |= {"image": probe.job(folder, Path(scratch, "image.safetensors"))} if probe else {}
             found = _reloaded(folder, job | {"options": {"dtype": "float32", "trust_remote_code": False} | options})
             if found["missing"] or found["template"] != tokenizer.chat_template:
                 lost = found["missing"][0] if found["missing"] else "its chat template"
@@ -90,7 +100,10 @@ def _export(subject: Subject, destination: Path, dtype: str, tolerance: float | 
             if difference := tokenizer_difference(folder, tokenizer, recipe.model.trust_remote_code):
                 raise RunFailed(f"Nothing was written: {difference}")
             drift = _drift(expected, found["outputs"], origin, dtype, tolerance)
-            card = model_card(run, drift, tokenizer, (auto, options)) if subject.has_run else _card_again(run, drift)
+            if subject.has_run:
+                card = model_card(run, drift, tokenizer, (auto, options), chat.vision if images else None)
+            else:
+                card = _card_again(run, drift)
             (folder / "README.md").write_text(card, encoding="utf-8")
     except (OSError, SafetensorError) as error:
         raise RunFailed(f"Cannot write '{destination}' ({error}). Free some disk space, or choose another.") from None
@@ -137,7 +150,7 @@ def _check_destination(destination: Path, size: int) -> None:
 def _probe_rows(inputs: Inputs) -> list[list[int]]:
     rows = inputs.data.train.select(range(min(PROBE_ROWS, len(inputs.data.train))))
     columns = ("input_ids", "prompt_ids", "chosen_ids", "completion_ids")
-    return [[token for name in columns for token in row.get(name, [])][-PROBE_TOKENS:] for row in rows]
+    return [without_codes(token for name in columns for token in row.get(name, []))[-PROBE_TOKENS:] for row in rows]
 
 
 def _own_rows(chat: Chat) -> list[list[int]]:

@@ -3,15 +3,16 @@
 import bisect
 import itertools
 import operator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
+from alignment.data.image_marks import codes_in, is_code, marks_in, readable, without_codes
 from alignment.data.prepare import Prepared
 from alignment.data.tokenizer import Chat
 from alignment.data.validation_rows import verdict_rows
-from alignment.judging.prompts import Prompt
+from alignment.judging.prompts import Pictures, Prompt
 from alignment.models.scoring import Answer
 from alignment.recipe.schema import Recipe
 from alignment.recipe.weights_identity import digest
@@ -33,6 +34,7 @@ class HeldOut:
     target: Target | None
     digest: str
     notes: list[str] = field(default_factory=list)
+    pictures: Pictures | None = None  # None for data without images.
 
     def reply_limit(self, recipe: Recipe) -> int:
         if recipe.eval.max_new_tokens or self.target is None:
@@ -45,9 +47,8 @@ class StoredPrompts:
 
     def __init__(self, stage: str, chat: Chat, data: Prepared) -> None:
         self._whole = STAGES[stage].rows == Rows.CONVERSATIONS
-        self._by_ids = {
-            prompt.ids: prompt for prompt in (Prompt.of(row, chat.raw) for row in data.held_prompts() or [])
-        }
+        prompts = (Prompt.of(row, chat.raw, data.images) for row in data.held_prompts() or [])
+        self._by_ids = {prompt.ids: prompt for prompt in prompts}
         self._sorted = sorted(self._by_ids)
 
     def of(self, answer: Answer) -> Prompt | None:
@@ -76,6 +77,9 @@ class StoredPrompts:
 
 def prompt_hash(prompt: object) -> str:
     """By which two evaluations find the same prompt. That of turns is the same under any template and tokenizer."""
+    if isinstance(prompt, list) and (marks := [mark for turn in prompt for mark in marks_in(turn["content"])]):
+        # A mark has the size to which images.max_side has shrunk its image.
+        prompt = [[turn | {"content": readable(turn["content"])} for turn in prompt], [mark.code for mark in marks]]
     return digest(prompt)[:12]
 
 
@@ -93,6 +97,10 @@ def hold_out_own(run: Run, recipe: Recipe, chat: Chat, data: Prepared, model: Pa
 
 def hold_out(recipe: Recipe, chat: Chat, data: Prepared, usable: np.ndarray | None = None) -> HeldOut:
     """A seeded sample of `data.eval`, or of its rows that `usable` marks."""
+    return replace(_hold_out(recipe, chat, data, usable), pictures=data.images)
+
+
+def _hold_out(recipe: Recipe, chat: Chat, data: Prepared, usable: np.ndarray | None) -> HeldOut:
     settings, generator = recipe.eval, np.random.RandomState(recipe.train.seed)
     order = generator.permutation(len(data.eval))
     rows = [data.eval[int(index)] for index in (order if usable is None else order[usable[order]])[: settings.rows]]
@@ -105,20 +113,24 @@ def hold_out(recipe: Recipe, chat: Chat, data: Prepared, usable: np.ndarray | No
         return HeldOut(len(rows), labelled, [], None, data.digest)
 
     asked = {index: prompt for index, answer in enumerate(labelled.answers) if (prompt := stored.of(answer))}
-    asked = asked or {index: _guessed(answer, recipe.stage, chat) for index, answer in enumerate(labelled.answers)}
+    asked = asked or {index: _guessed(each, recipe.stage, chat, data) for index, each in enumerate(labelled.answers)}
     good = [index for index in asked if labelled.good[index]] or list(asked)
     replies = [_first_reply(labelled.answers[index].ids[len(asked[index].ids) :].tolist(), chat) for index in good]
     prompts = list({prompt.ids: prompt for prompt in asked.values()}.values())
     return HeldOut(len(rows), labelled, prompts[:wanted], Target.of(replies, chat.stop_ids), data.digest)
 
 
-def _guessed(answer: Answer, stage: str, chat: Chat) -> Prompt:
+def _guessed(answer: Answer, stage: str, chat: Chat, data: Prepared) -> Prompt:
     """From the ids alone."""
     ids = prompt_ids(answer)
     if plain := STAGES[stage].rows == Rows.CONVERSATIONS and len(ids) <= 1:
-        ids = tuple(answer.ids[: max(1, min(_OPENING_TOKENS, len(answer.ids) // 2))].tolist())
-    text = chat.tokenizer.decode(list(ids), skip_special_tokens=True)
-    return Prompt(ids, [{"role": "user", "content": text}], raw=chat.raw or plain)
+        past_images = np.flatnonzero(is_code(answer.ids)).max(initial=0) + 1
+        ids = tuple(answer.ids[: max(past_images, min(_OPENING_TOKENS, len(answer.ids) // 2))].tolist())
+    text = chat.tokenizer.decode(without_codes(ids), skip_special_tokens=True)
+    if data.images is not None:
+        marks = {mark.code: mark for mark in data.images.marks()}
+        text = "".join(str(marks[code]) for code in codes_in(ids)) + text
+    return Prompt(ids, [{"role": "user", "content": text}], raw=chat.raw or plain, pictures=data.images)
 
 
 def _first_reply(ids: list[int], chat: Chat) -> Ids:

@@ -23,6 +23,7 @@ from alignment.recipe.rewards import Reward
 from alignment.recipe.schema import Recipe
 from alignment.results import bootstrap, verdict
 from alignment.results.bootstrap import Bootstrap, Figure, share_positive
+from alignment.results.display import counted
 from alignment.results.held_out import prompt_hash
 from alignment.runs import Run
 
@@ -86,7 +87,10 @@ class Judged:
                 self._add_scores(f"rewards/{each.name}", label, scores[each.name])
 
     def _judge(self, settings: Eval, groups: list[list[str]]) -> None:
-        judge = Judge(settings, self.plan.device, self.plan.precision, "eval.judge", commits := self._commits())
+        sees = sum(bool(prompt.marks) for prompt in self.prompts)
+        judge = Judge(
+            settings, self.plan.device, self.plan.precision, "eval.judge", commits := self._commits(), sees > 0
+        )
         judge.tell(*self._for_functions())
         scores = np.array(judge.rank(self.prompts, groups))
         if not (judged := ~np.isnan(scores).any(axis=1)).any():
@@ -95,6 +99,12 @@ class Judged:
         if missing := (~judged).sum():
             self.notes.append(f"{missing} of {len(judged)} prompts were not judged, and are left out of the win rate.")
         self.notes += judge.notes()
+        if sees and (why := judge.blindness):
+            self.more["judge_sees_images"] = False
+            self.notes.append(
+                f"The judge {why}, so it judged the {counted(sees, 'prompt')} with images by text alone. An endpoint, "
+                "a reward run of a model that sees images or a function that takes `images` is shown them."
+            )
         if not judge.endpoint:
             self._keep_scores(scores)
             self._add_scores("judge_score", "Judge's score", scores)

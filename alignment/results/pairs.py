@@ -56,7 +56,10 @@ def make_pairs(recipe: Recipe, sampling: Sampling, judging: Eval, file: Path) ->
     commits = dict(recipe.commits)
     check_judge(judging, "--judge", commits)
     hardware.require_present(recipe.hw)
-    inputs = gather_inputs(recipe)
+    try:
+        inputs = gather_inputs(recipe)
+    except UserError as error:  # Its prompts are read as an online stage's are, which the user has not named.
+        raise UserError(str(error).replace(f"{recipe.stage} takes text", "`alignment pairs` takes text")) from None
     asked = [dataclasses.asdict(sampling), judging.judge, judging.judge_label, judging.judge_model, recipe.train.seed]
     asked += [rubric] if (rubric := read_rubric(judging.judge_rubric)) else []
     pinned = {key: commit for key, commit in commits.items() if key.startswith(commit_key(str(judging.judge), None))}

@@ -13,24 +13,29 @@ import torch
 from transformers import GenerationConfig
 from trl.trainer.utils import add_fused_lm_head
 
+from alignment.data.image_marks import without_codes
+from alignment.data.image_store import open_store
 from alignment.data.tokenizer import Chat
 from alignment.errors import UserError
 from alignment.hub import fetch
 from alignment.inputs import stored_chat
 from alignment.judging.placement import on_this_machine
+from alignment.judging.prompts import Pictures
 from alignment.judging.scorers import autocast
 from alignment.models import scoring
 from alignment.models.attention_kernels import without_cudnn
 from alignment.models.head import install_head
 from alignment.models.loading import DTYPES, load_start, release_memory
-from alignment.models.sampling import Wish
+from alignment.models.sampling import Wish, prompt_inputs
 from alignment.models.self_check import Harness, choose_route, rounds_coarsely
 from alignment.models.speed import accelerate_model
+from alignment.models.vision import see_images
 from alignment.planning.plan import Plan
 from alignment.recipe.origin import Origin, resolve_origin
 from alignment.recipe.schema import Recipe
 from alignment.results import sampling
 from alignment.results.generation import Generation
+from alignment.results.tower_cache import TowerCache
 from alignment.runs import Run
 
 BATCH_TOKENS = 2048
@@ -39,19 +44,30 @@ BATCH_TOKENS = 2048
 class Policy:
     """The weights load at first use, which never comes when every score is cached and no reply is wanted."""
 
-    def __init__(self, recipe: Recipe, plan: Plan, origin: Origin, chat: Chat) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        plan: Plan,
+        origin: Origin,
+        chat: Chat,
+        pictures: Pictures | None = None,
+        cache: TowerCache | None = None,
+    ) -> None:
+        """`pictures` has the images of the codes that it will be given, and `cache` keeps its tower's outputs."""
         self.recipe, self.origin, self.chat = recipe, origin, chat
+        self.pictures, self.cache = pictures, cache or TowerCache()
         self.plan = dataclasses.replace(plan, sharding="none")
         self.fast = False
 
     @classmethod
     def trained(cls, run: Run) -> "Policy":
         origin = resolve_origin(str(run.folder))
-        return cls(run.recipe(), on_this_machine(Plan.of(run)), origin, stored_chat(run))
+        return cls(run.recipe(), on_this_machine(Plan.of(run)), origin, stored_chat(run), open_store(run.data))
 
     @classmethod
     def starting(cls, run: Run) -> "Policy":
-        return cls(run.recipe(), on_this_machine(Plan.of(run)), run.checked_origin(), stored_chat(run))
+        origin = run.checked_origin()
+        return cls(run.recipe(), on_this_machine(Plan.of(run)), origin, stored_chat(run), open_store(run.data))
 
     @functools.cached_property
     def model(self) -> Any:
@@ -59,6 +75,10 @@ class Policy:
         model, self.fast = start.model.eval(), start.plain_because is None
         if not self.recipe.stage_spec.is_scorer:
             add_fused_lm_head(model)
+        if self.pictures is not None:
+            see_images(
+                model, self.chat.vision, self.pictures.picture, self.cache.seen_by(self.recipe), self.cache.folder
+            )
         if self.fast:
             accelerate_model(model, self.plan.attention)
         if not self.recipe.stage_spec.is_scorer:
@@ -79,6 +99,22 @@ class Policy:
     @property
     def positions(self) -> int:
         return getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
+
+    @property
+    def may_see(self) -> bool:
+        return "vision_config" in self.origin.config
+
+    def see(self, pictures: Pictures) -> None:
+        """For one that was loaded for text. It loads again, since its fast path is built and checked around them."""
+        if self.pictures is None:
+            self.chat.vision  # noqa: B018  A model that sees nothing is refused before it is dropped.
+            self.unload()
+            self.pictures = pictures
+            try:
+                self.model  # noqa: B018
+            except BaseException:
+                self.pictures = None
+                raise
 
     def unload(self) -> None:
         vars(self).pop("model", None)
@@ -143,7 +179,7 @@ class Policy:
         )
         ids = torch.tensor([prompt], device=model.device)
         with self.autocast(), without_cudnn():
-            output = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), generation_config=settings)
+            output = model.generate(**prompt_inputs(model, ids, torch.ones_like(ids)), generation_config=settings)
         return self.text(output[0, len(prompt) :].tolist())
 
     def question(self, prompt: Sequence[int]) -> str:
@@ -156,7 +192,7 @@ class Policy:
         )
 
     def text(self, ids: Sequence[int]) -> str:
-        return self.chat.tokenizer.decode(list(ids), skip_special_tokens=True)
+        return self.chat.tokenizer.decode(without_codes(ids), skip_special_tokens=True)
 
 
 def in_batches(answers: list[scoring.Answer]) -> list[list[scoring.Answer]]:

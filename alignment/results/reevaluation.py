@@ -20,6 +20,7 @@ from alignment.recipe import overrides
 from alignment.recipe.data_schema import check_data
 from alignment.recipe.eval_schema import check_eval
 from alignment.recipe.groups import Groups
+from alignment.recipe.image_schema import check_images
 from alignment.recipe.layering import data_layer
 from alignment.recipe.schema import Recipe
 from alignment.recipe.typed import merged, nested, to_recipe
@@ -37,7 +38,7 @@ def evaluate_again(
     run: Where, typed: list[str], config_dirs: tuple[str, ...] = (), start: Where | None = None
 ) -> tuple[dict[str, Any], Path]:
     """The result, and its file. Only the run's own model on the run's own data replaces eval.json."""
-    own = [text for text in typed if re.match(r"(?i)[+~\s]*(eval|data)\b", text)]
+    own = [text for text in typed if re.match(r"(?i)[+~\s]*(eval|data|images\.(download|max_pixels))\b", text)]
     subject = subject_at(run, [text for text in typed if text not in own], start)
     run = subject.run
     if not subject.address.checkpoint:
@@ -118,13 +119,17 @@ def _rows_given(subject: Subject, recipe: Recipe, has_data: bool) -> tuple[HeldO
 def _asked(run: Run, values: dict[str, Any], groups: Groups) -> tuple[Recipe, bool]:
     choice = values.pop("data") if isinstance(values.get("data"), str) else None
     layer = merged(data_layer(groups, groups.spelled("data", choice)) if choice else {}, nested(values))
-    changes = to_recipe({name: layer[name] for name in ("eval", "data") if name in layer})
+    changes = to_recipe({name: layer[name] for name in ("eval", "data", "images") if name in layer})
     recipe = run.recipe()
     typed = layer.get("eval", {})
     if "judge" in typed:
         recipe.eval.judge_label = recipe.eval.judge_model = None
     recipe.eval = dataclasses.replace(recipe.eval, **{name: getattr(changes.eval, name) for name in typed})
     check_eval(recipe.eval)
+    # Only how other rows' images are fetched and admitted. The rest decides what the model sees, and is the run's.
+    admitted = {name: getattr(changes.images, name) for name in layer.get("images", {})}
+    recipe.images = dataclasses.replace(recipe.images, **admitted)
+    check_images(recipe.images)
     if "data" in layer:
         if not (changes.data.path or changes.data.mix):
             raise UserError(

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file
 
 
 @torch.no_grad()
@@ -21,6 +22,16 @@ def outputs(model: Any, rows: list[list[int]], reward: bool) -> list[float]:
     return values
 
 
+@torch.no_grad()
+def last_outputs(model: Any, inputs: dict[str, torch.Tensor], count: int, reward: bool) -> list[float]:
+    """Of one row with whatever else a processor gives: its score, or the log-probabilities of its last tokens."""
+    logits = model(**inputs, use_cache=False).logits[0]
+    if reward:
+        return logits.flatten().tolist()
+    picked = logits[-count - 1 : -1].float().log_softmax(-1).gather(1, inputs["input_ids"][0, -count:, None])
+    return picked.flatten().tolist()
+
+
 def main(folder: str, exchange: Path) -> None:
     job = json.loads(exchange.read_text())
     auto_class = getattr(transformers, job["auto_class"])
@@ -31,6 +42,8 @@ def main(folder: str, exchange: Path) -> None:
         "template": tokenizer.chat_template,
         "outputs": outputs(model.eval(), job["rows"], job["reward"]),
     }
+    if image := job.get("image"):
+        result["outputs"] += last_outputs(model, load_file(image["file"]), image["count"], job["reward"])
     exchange.write_text(json.dumps(result))
 
 

@@ -14,6 +14,7 @@ from alignment.planning.plan import Plan
 from alignment.results import charts, display
 from alignment.results.findings import other_evaluations, read_findings, reading
 from alignment.results.summaries import benchmark_scope, beside_published, validation_text
+from alignment.results.thumbnails import thumbnails
 from alignment.runs import Run
 
 MOST_REPLIES = 100
@@ -36,6 +37,7 @@ def report_html(run: Run) -> str:
     with reading(run):
         record, recipe, recipe_text = run.record(), run.recipe(), run.recipe_file.read_text(encoding="utf-8")
         plan = Plan.of(run) if run.plan_file.is_file() else None
+    replies = found.evaluation.get("all_replies") or found.evaluation.get("replies") or []
     return _template().render(
         name=run.folder.name,
         model=Path(str(recipe.model.path)).name if recipe.model.name == "custom" else recipe.model.name,
@@ -45,7 +47,8 @@ def report_html(run: Run) -> str:
         plan=plan,
         found=found,
         evaluation=found.evaluation,
-        replies=found.evaluation.get("all_replies") or found.evaluation.get("replies") or [],
+        replies=replies,
+        thumbnails=thumbnails(run, replies[:MOST_REPLIES]),
         others=other_evaluations(run),
         most_replies=MOST_REPLIES,
         curves=charts.curves(found.metrics),

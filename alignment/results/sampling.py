@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from alignment.data.image_marks import without_codes
 from alignment.data.tokenizer import Chat
 from alignment.models.held_weights import weights_held
 from alignment.models.sampling import Sampling, Watch, Wish, sample_sharing
@@ -43,7 +44,7 @@ def sample_with(model: Any, chat: Chat, wishes: Sequence[Wish], sampling: Sampli
 
         def keep(index: int, ids: list[int], over: bool) -> bool:
             if over:
-                text = chat.reply_text(wishes[index].prompt, ids)
+                text = chat.reply_text(without_codes(wishes[index].prompt), ids)
                 replies[index] = Reply(tuple(ids), text, stopped=ids[-1] in chat.stop_ids)
                 bar.update()
             return over

@@ -20,6 +20,7 @@ from alignment.recipe.identity import flatten
 from alignment.recipe.origin import CHAIN_FILE, Origin, resolve_origin
 from alignment.recipe.published import shown
 from alignment.recipe.schema import Recipe
+from alignment.recipe.trained_images import trained_images
 from alignment.recipe.weights_identity import digest
 from alignment.runs import Run
 from alignment.specs import STAGES, Rows
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 # The keys that decide how rows are read and scored. An export keeps its run's values.
 _OF_THE_ROWS = r"loss\.\w+|train\.(max_length|max_prompt_length|assistant_only)"
-_SETTINGS = rf"stage|hw(\.\w+)?|model\.trust_remote_code|{_OF_THE_ROWS}"
+_SETTINGS = rf"stage|hw(\.\w+)?|model\.trust_remote_code|images\.(max_side|max_pixels|processor(\.\w+)*)|{_OF_THE_ROWS}"
 _MOST_REDEFINED = 0.05  # Of a tokenizer's words, in one that is related to it.
 
 
@@ -69,13 +70,15 @@ class StandIn(Run):
         values = overrides.parse(list(typed))
         if stray := next((key for key in flatten(values) if not re.fullmatch(_SETTINGS, key)), None):
             raise UserError(
-                f"'{stray}' belongs to training. A model folder takes stage, hw, loss.*, train.max_length and "
-                "model.trust_remote_code."
+                f"'{stray}' belongs to training. A model folder takes stage, hw, loss.*, train.max_length, "
+                "images.max_side, images.processor and model.trust_remote_code."
             )
         stage, kept = values.get("stage") or self._trained_by(), list[str]()
         if stage == self._trained_by():
             # Anyone may have written the folder, so it gets no say in other keys, and no ${...} is resolved for it.
             kept = [each for each in self.usage["settings"] if re.fullmatch(rf"({_OF_THE_ROWS})=[\w.,+\[\]-]+", each)]
+        if (images := trained_images(self.own)) and images.max_side:
+            kept.append(f"images.max_side={images.max_side}")
         recipe = Request(str(stage), [*kept, *typed, f"model.path={model}", "method=lora"]).unchecked()
         if recipe.stage_spec.is_scorer != is_reward_model(self.own):
             what = "scores replies" if is_reward_model(self.own) else "writes text"
@@ -111,7 +114,7 @@ class StandIn(Run):
     def chat(self) -> "Chat":
         from alignment.data.tokenizer import load_chat, stop_as_declared
 
-        chat = load_chat(self.composed, *self.own.tokenizer_source())
+        chat = load_chat(self.composed, *self.own.tokenizer_source(), self.own)
         stop_as_declared(chat, self.own)
         return chat
 

@@ -18,6 +18,7 @@ from alignment.results.standalone import StandIn
 from alignment.runs import Run
 
 if TYPE_CHECKING:
+    from alignment.judging.prompts import Pictures
     from alignment.results.policy import Policy
 
 Where = str | os.PathLike[str]
@@ -50,7 +51,7 @@ class Subject:
 
         return self.run.plan() if isinstance(self.run, StandIn) else on_this_machine(Plan.of(self.run))
 
-    def policy(self, origin: Origin) -> "Policy":
+    def policy(self, origin: Origin, pictures: "Pictures | None" = None) -> "Policy":
         """To chat with."""
         from alignment.inputs import stored_chat
         from alignment.results.policy import Policy
@@ -58,7 +59,7 @@ class Subject:
         recipe = self.run.recipe()
         # Room is left on the GPU for one conversation, and not for the longest rows that training allowed.
         recipe.train = dataclasses.replace(recipe.train, max_length=min(recipe.train.max_length, SCORED_TOKENS))
-        return Policy(recipe, self.plan(), origin, stored_chat(self.run))
+        return Policy(recipe, self.plan(), origin, stored_chat(self.run), pictures)
 
     def eval_file(self, data_digest: str | None = None) -> Path:
         """Only the run's own model on the run's own rows has eval.json, which holds the run's verdict."""

@@ -264,6 +264,7 @@ def finish(run: Run, recipe: Recipe, plan: Plan) -> int:
         if recipe.eval.enabled:
             release_memory()
             print(evaluation_text(evaluate(run, recipe, plan)))
+        remove_folder(run.image_cache)
         run.update(status="finished")
         print(f"Report: {write_report(run)}")
     if recipe.hub.push and not recipe.smoke:

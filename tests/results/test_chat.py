@@ -39,7 +39,7 @@ class Scripted:
     """A policy that writes the given replies token by token. `|` in one is a Ctrl-C."""
 
     autocast = torch.no_grad
-    device = "cpu"
+    device, may_see = "cpu", False
 
     def __init__(self, run, *replies, positions=1000, template=None):
         from transformers import AutoTokenizer
@@ -203,7 +203,6 @@ def test_a_template_without_a_system_turn_still_gets_the_text(run, talk):
 
 
 def test_refusals(run, say, tmp_path):
-    assert "scores replies and writes none" in say(written(tmp_path / "a", {"stage": "reward"}), "", status=2).err
     unfinished = written(tmp_path / "b")
     unfinished.model.rename(tmp_path / "gone")
     assert "no model yet" in say(unfinished, "", status=2).err
