@@ -1,6 +1,5 @@
 """Lays a padded or packed batch out as one row of tokens, with no padding and each common prefix once."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,20 +30,24 @@ def build_layout(
     input_ids: np.ndarray, attention_mask: np.ndarray | None = None, position_ids: np.ndarray | None = None
 ) -> Layout | None:
     """All three arrays are [batch, length]. None when a row's mask has a hole, which has no unpadded equivalent."""
-    if not (spans := documents(input_ids.shape, attention_mask, position_ids)):
+    documents = []
+    for row in range(len(input_ids)):
+        spans = _spans(row, input_ids.shape[1], attention_mask, position_ids)
+        if spans is None:
+            return None
+        for start, end in spans:
+            positions = np.arange(end - start) if position_ids is None else position_ids[row, start:end]
+            # Two tokens have the same hidden state when they and all before them agree in id and position.
+            documents.append((np.stack([input_ids[row, start:end], positions], 1).astype(np.int64), row, start))
+    if not documents:
         return None
-    rows = []
-    for row, start, end in spans:
-        positions = np.arange(end - start) if position_ids is None else position_ids[row, start:end]
-        # Two tokens have the same hidden state when they and all before them agree in id and position.
-        rows.append((np.stack([input_ids[row, start:end], positions], 1).astype(np.int64), row, start))
 
     # In sorted order, no earlier document shares more with a document than the one just before it.
-    rows.sort(key=lambda document: document[0].tobytes())
+    documents.sort(key=lambda document: document[0].tobytes())
     gather = np.zeros(input_ids.shape, dtype=np.int64)
     previous, path = np.empty((0, 2), dtype=np.int64), np.empty(0, dtype=np.int64)
     own, paths, computed = [], [], 0
-    for codes, row, start in rows:
+    for codes, row, start in documents:
         shared = _common_length(previous, codes)
         path = np.concatenate([path[:shared], np.arange(computed, computed + len(codes) - shared)])
         gather[row, start : start + len(codes)] = path
@@ -62,18 +65,6 @@ def build_layout(
         key_lengths=[len(path) for path in paths],
         key_index=np.concatenate(paths),
     )
-
-
-def documents(
-    shape: Sequence[int], attention_mask: np.ndarray | None, position_ids: np.ndarray | None
-) -> list[tuple[int, int, int]] | None:
-    """Each one's row, start and end. None when a row's mask has a hole."""
-    found = []
-    for row in range(shape[0]):
-        if (spans := _spans(row, shape[1], attention_mask, position_ids)) is None:
-            return None
-        found += [(row, start, end) for start, end in spans]
-    return found
 
 
 def _spans(

@@ -202,6 +202,9 @@ class _Check:
             )
 
     def packing_fault(self, route: Route) -> str | None:
+        if route.is_plain and eyes_of(self.model):
+            # In a packed row, transformers looks for Gemma's images at their places in the row's first document.
+            return "packed rows with images need the fast path"
         return self._attempt(
             f"{route} on packed rows", lambda: self._model_fault(route, packed=True), self.harness.sharding
         )
@@ -273,7 +276,7 @@ class _Check:
     def _image_difference(self) -> str | None:
         if self._on_image is None:
             return None
-        error = relative_error(self.trials.on_image(own=False), self._on_image)
+        error = relative_error(self.trials.on_image(own=False)[-len(self._on_image) :], self._on_image)
         if self._on_image.isfinite().all() and not error <= _TOLERANCES[self.harness.coarse][0]:
             return f"with an image, its outputs differ from those of the model's own forward pass by {error:.2g}"
         self._figures["error_with_an_image"] = float(f"{error:.3g}")

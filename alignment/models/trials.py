@@ -86,7 +86,10 @@ class Trials:
             return self._forward(None, self._padded(self.rows[-1:]))[0].float().flatten()
 
     def on_image(self, own: bool) -> Tensor:
-        """The hidden states of a row with an image. `own`: the model encodes it, and no other row shares it."""
+        """The hidden states of a row with an image. `own`: the model encodes it, and no other row shares it.
+
+        Some models leave out those of the first tokens, whose logits are not asked for.
+        """
         eyes = eyes_of(self.model)
         assert eyes is not None
         image = [TRIAL if each == eyes.vision.token_id else each for each in eyes.vision.ids(*TRIAL_SIZE)]
@@ -97,7 +100,7 @@ class Trials:
         states: list[Tensor] = []
         watch = backbone_of(self.model).register_forward_hook(lambda *call: states.append(call[-1][0]))
         with torch.no_grad(), attention_kernels.without_cudnn(), watch:
-            self.harness.forward(**batch, use_cache=False, **({} if self.head is None else {"logits_to_keep": 1}))
+            self.harness.forward(**batch, use_cache=False, **({} if self.head is None else {"logits_to_keep": 16}))
         return states[0][0].float().flatten()
 
     def leak(self, route: Route, packed: bool = False) -> str | None:

@@ -20,7 +20,6 @@ from alignment.errors import RunFailed, UserError
 from alignment.models import cross_attention
 from alignment.models.feature_cache import FeatureCache
 from alignment.models.image_features import GRID, Features, ImageEncoder
-from alignment.models.layout import documents
 from alignment.models.shared_prefix import backbone_of
 from alignment.models.speed import unwrap_adapter
 from alignment.recipe.schema import Recipe
@@ -83,7 +82,7 @@ class Eyes:
         if attention is not None and self.vision.type_key:
             attention.mark_images(is_code(codes[0]))
         if GRID in given:
-            paths = attention.layout.paths if attention else self._documents(coded, kwargs)
+            paths = attention.layout.paths if attention else _rows(coded, kwargs.get("attention_mask"))
             given["position_ids"] = self._positions(codes, features, paths).to(coded.device)
         return given, blanks
 
@@ -120,15 +119,6 @@ class Eyes:
         grids = {} if images[0].grid is None else {GRID: torch.cat([image.grid for image in images])}
         return given | grids | {"mm_encoder_outputs": {"image": encoded}}
 
-    def _documents(self, coded: Tensor, kwargs: dict[str, Any]) -> list[np.ndarray]:
-        mask, positions = (
-            None if (each := kwargs.get(name)) is None else each.expand_as(coded).cpu().numpy()
-            for name in ("attention_mask", "position_ids")
-        )
-        if (spans := documents(coded.shape, mask, positions)) is None:
-            raise RunFailed("A row with images has a gap in its attention mask. Pad rows at their ends only.")
-        return [row * coded.shape[1] + np.arange(start, end) for row, start, end in spans]
-
     def _positions(self, codes: np.ndarray, features: dict[int, Features], paths: list[np.ndarray]) -> Tensor:
         """[4, rows, length]: each token's place in its document, then the model's own in time, height and width."""
         positions = torch.zeros(4, codes.size, dtype=torch.long)
@@ -139,6 +129,12 @@ class Eyes:
                 ids, grids = torch.from_numpy(own)[None], torch.cat([image.grid for image in images]).cpu()
                 positions[1:, path] = self._backbone.get_rope_index(**self._tokens(ids), **{GRID: grids})[0][:, 0]
         return positions.view(4, *codes.shape)
+
+
+def _rows(ids: Tensor, mask: Tensor | None) -> list[np.ndarray]:
+    """The places of each padded row's tokens, counted through all rows."""
+    attended = np.ones(ids.shape) if mask is None else mask.cpu().numpy()
+    return [number * len(row) + np.flatnonzero(row) for number, row in enumerate(attended)]
 
 
 def _in_order(ids: np.ndarray, features: dict[int, Features]) -> list[Features]:

@@ -33,6 +33,7 @@ from alignment.specs import METHODS, STAGES
 from alignment.training import ranks, strategy, trl_private
 from alignment.training.arguments import common_fields
 from alignment.training.batching import Schedule
+from alignment.training.methods.freeze import FreezeSteps
 from alignment.training.trainer import StepTrainer
 
 
@@ -52,6 +53,8 @@ def build(recipe: Recipe, plan: Plan, origin: Origin, chat: Chat, data: Prepared
     if not data.images and (idle := set(recipe.images.parts) - {LANGUAGE}):
         raise UserError(f"images.train names the {min(idle)}, and no row has an image to train it on. Remove it.")
     stage = trainer_class(recipe.stage, recipe.method)
+    if recipe.trains_subset and not issubclass(stage, FreezeSteps):
+        stage = type(stage.__name__, (FreezeSteps, stage), {})
     config = load_config(recipe, origin)
     if plan.sharding == "zero3" or base_quantization(recipe, origin):
         check_fit(recipe, origin)
