@@ -22,7 +22,7 @@ def whereabouts(data: Data) -> list[str]:
     """Where the sources lie. The same rows in another place have other images beside them."""
     names = [name for each in data.mix or [data] for name in (each.path, each.eval_path, each.image_dir) if name]
     given = any(Path(name).is_relative_to(cache_dir("rows").absolute()) for name in names)
-    return [str(Path(name).expanduser().resolve()) if is_local(name) else name for name in names + ["."] * given]
+    return [str(Path(name).expanduser().absolute()) if is_local(name) else name for name in names + ["."] * given]
 
 
 def write(folder: Path, files: Hashes, data: Data) -> None:

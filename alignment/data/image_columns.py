@@ -32,7 +32,7 @@ class ImageColumns:
         self.found: dict[str, bool] = {}  # Each one's first spelling, and whether any row has an image there.
 
     def take(self, row: Row) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The cells of images, and the rest of the row."""
+        """The cells of images, and the row without those of them that are filled."""
         values = row.values
         if values.keys() <= self._others.keys() and not self._named:
             return {}, values
@@ -43,9 +43,9 @@ class ImageColumns:
         for name, value in cells.items():
             first = next((each for each in self.found if normal(each) == normal(name)), name)
             self.found[first] = self.found.get(first, False) or not _is_empty(value)
-        rest = {name: value for name, value in values.items() if name not in cells}
         if len(self._others) < 1000:
-            self._others |= dict.fromkeys(rest)
+            self._others |= dict.fromkeys(name for name in values if name not in cells)
+        rest = {name: value for name, value in values.items() if name not in cells or _is_empty(value)}
         # Named as the prompt, as for captions, the images are all that is asked.
         asked = (name for name in cells if normal(name) in self._prompts)
         return cells, rest | {name: PLACEHOLDER * len(_listed(cells[name])) for name in asked}

@@ -3,6 +3,7 @@
 import io
 import posixpath
 import re
+import unicodedata
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -19,13 +20,14 @@ from alignment.data.image_changes import Hashes, current_hash
 from alignment.data.image_download import Downloader
 from alignment.data.image_marks import Mark, code_of
 from alignment.data.image_store import ImageWriter
-from alignment.data.pictures import read_size
+from alignment.data.pictures import FORMATS, read_size
 from alignment.data.records import MAX_IMAGE_BYTES, Malformed
 from alignment.errors import UserError
 from alignment.paths import cache_dir
 from alignment.recipe.image_schema import Images
 
 _UNSEEN = (1024, 1024)  # The size that a plan assumes of an image that is not on this machine yet.
+_LONGEST_PATH = 4096
 _ADDRESS = re.compile(r"https?://", re.I)
 
 
@@ -73,6 +75,8 @@ class ImageReader:
             if not self._writer and not self.downloader.kept(name).is_file():
                 return Mark(code_of(name.encode()), *(self._images.size or _UNSEEN))
             return self._file(self.downloader.fetch(name))
+        if len(name) > _LONGEST_PATH:
+            raise Malformed(f"is neither a path nor base64 in one of the formats {', '.join(FORMATS)}")
         if isinstance(origin, Shelf) and (file := origin.open_image(name, self, folder)) is not None:
             with file:
                 return self._read(file, name)
@@ -81,8 +85,9 @@ class ImageReader:
         elif scheme := re.match(r"\w{2,}://", name):
             raise Malformed(f"is at an address that cannot be fetched ({scheme[0]}); copy it to this machine")
         home = _home(origin, folder)
-        # As it is written, and as it is meant if it was written on Windows.
-        for spelling in dict.fromkeys([name, name.replace("\\", "/")]):
+        # As it is written; then without Windows' separators, and with accents composed or, as on macOS, apart.
+        others = (unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))
+        for spelling in dict.fromkeys([name, *others]):
             if mark := self._beside(home, spelling):
                 return mark
         raise Malformed(

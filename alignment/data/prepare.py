@@ -128,8 +128,10 @@ def _built(base: Path, recipe: Recipe, chat: Chat, sources: Sources, evaluating:
             folder = _with_images(base, recipe, chat, files, builder.saw_images)
             if not unsettled:  # Without the note, the next command reads the rows and tries again.
                 write_atomically(note, json.dumps({"files": list(files), "has_images": builder.saw_images}))
-        shutil.rmtree(folder, ignore_errors=True)
-        return draft.rename(folder)
+        if store.damage(folder):  # Otherwise it has these very rows, and another command may be reading them.
+            shutil.rmtree(folder, ignore_errors=True)
+            draft.rename(folder)
+        return folder
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

@@ -10,6 +10,7 @@ from alignment.data.image_files import ImageReader
 from alignment.data.layout import Layout
 from alignment.data.records import Ledger, Malformed, Record, Row, Turn, Unclear
 from alignment.data.sample import Sample
+from alignment.data.values import normal
 from alignment.recipe.data_schema import Source
 from alignment.specs import STAGES
 
@@ -55,8 +56,8 @@ class TableImages:
         for name, is_filled in self.columns.found.items():
             if is_filled:
                 layout.roles.setdefault("images", []).append(name)
+                layout.unused = [other for other in layout.unused if normal(other) != normal(name)]
             else:
-                layout.unused.append(name)
                 ledger.note(f"'{name}' is empty in every row, so no image is read from it")
         if not (self.any_placed or self.columns.is_named or STAGES[self._stage].is_online):
             for name in passed_over(layout.unused, sample)[:1]:

@@ -219,7 +219,7 @@ FAULTS = {
     "an image is given as 7": {"image": 7},
     "'image' has no path, address or content": {"image": {"id": 7}},
     "the image 'a.*png' ": {"image": "a\0.png"},
-    "the image 'nnnn": {"image": "n" * 5000},
+    "is neither a path nor base64": {"image": "n" * 5000},
     "it has 1 image for 2 placeholders": {"prompt": "<image><image>", "image": "a.png"},
     "it has 2 images for 1 placeholder": {"prompt": [SLOT]} | TWO,
     "it has 0 images for 1 placeholder": {"prompt": "<image>Q"},
@@ -260,6 +260,11 @@ def test_two_columns_that_differ_are_not_guessed_between(album):
 def test_online_stages_refuse_images(more, album):
     with pytest.raises(UserError, match="line 2: it has an image, and grpo takes text only"):
         album.read([{"prompt": "Q"}, {"prompt": "Q2"} | more], "grpo", on_error="skip")
+
+
+def test_an_empty_image_column_still_reaches_a_reward(album):
+    (record,) = album.records([{"image": "", "prompt": "Q", "tests": "T"}], "grpo")
+    assert list(record.columns.items()) == [("image", ""), ("tests", "T")]
 
 
 def test_images_in_a_row_have_their_own_limit(album, monkeypatch):

@@ -59,6 +59,12 @@ def test_image_dir_and_absolute_paths(album):
         album.read(rows, image_dir="nowhere", on_error="skip")
 
 
+@pytest.mark.parametrize(("stored", "written"), [("\xe9.png", "e\u0301.png"), ("e\u0301.png", "\xe9.png")])
+def test_accents_match_in_either_form(stored, written, album):
+    (album.folder / stored).write_bytes(FILES["b"])
+    assert album.read([PAIR | {"image": written}]) == ["[b]Q|yes|no"]
+
+
 def test_an_image_folder_of_datasets(album):
     assert album.read(album.write([PAIR | {"file_name": "b.png"}], "metadata.jsonl")) == ["[b]Q|yes|no"]
 

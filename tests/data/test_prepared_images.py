@@ -47,12 +47,13 @@ def shown(rows, column="prompt_ids"):
 
 
 def test_only_the_images_of_kept_rows_are_stored_and_reported(prepared, seer):
-    rows = [PAIR | {"image": "c.png", "rejected": "yes"}, PAIR | {"images": ["b.png", "a.png"]}, PAIR]
+    rows = [PAIR | {"image": "c.png", "rejected": "yes"}, PAIR | {"images": ["b.png", "a.png"]}, PAIR | {"image": None}]
     data = prepared([*rows, PAIR | {"images": [BASE64["b"], URLS["a"]]}, PAIR | {"image": "a.png"}])
     assert shown(data.train) == [[B, A], [], [A]]
     assert data.summary["dropped"] == {"identical answers": 1, "duplicate": 1}
     assert {mark.code: data.images.content(mark.code) for mark in data.images.marks()} == {A: FILES["a"], B: FILES["b"]}
     assert data.summary["images"] == {"count": 2, "rows": 2, "most_in_a_row": 2, "largest": [64, 48]}
+    assert data.summary["sources"][0]["unused_columns"] == []
     text = summary_text(data, seer[1], 1)
     assert "Images    2 in 2 of the rows, at most 2 in one; the largest is 64 x 48" in text
     assert f"[image 40 x 72, {len(seer[1].vision.ids(40, 72))} tokens]" in text
@@ -62,6 +63,11 @@ def test_only_the_images_of_kept_rows_are_stored_and_reported(prepared, seer):
 def test_packed_rows_keep_their_images(prepared):
     data = prepared([PAIR | {"image": "a.png"}, PAIR, PAIR | {"image": "b.png"}], "sft", packing=True)
     assert shown(data.train, "input_ids") == [[A, B]]
+
+
+def test_an_image_in_plain_text_is_not_trained(prepared):
+    (row,) = prepared([{"text": "See <image> here.", "image": "a.png"}], "sft").train
+    assert {trained for token, trained in zip(row["input_ids"], row["loss_mask"], strict=True) if token == A} == {0}
 
 
 def test_text_needs_no_processor_and_keeps_its_narrow_ids(prepared, seer):
