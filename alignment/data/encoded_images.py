@@ -24,7 +24,9 @@ def encoded_length(value: str | bytes) -> int:
     """How much of this value is images."""
     if is_encoded(value):
         return len(value)
-    return sum(found.end() - found.start() for found in _INSIDE.finditer(value)) if isinstance(value, str) else 0
+    if isinstance(value, bytes) or ";base64," not in value:
+        return 0
+    return sum(found.end() - found.start() for found in _INSIDE.finditer(value))
 
 
 def as_data_url(content: bytes) -> str:

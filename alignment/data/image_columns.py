@@ -45,7 +45,7 @@ class ImageColumns:
             self.found[first] = self.found.get(first, False) or not _is_empty(value)
         if len(self._others) < 1000:
             self._others |= dict.fromkeys(name for name in values if name not in cells)
-        rest = {name: value for name, value in values.items() if name not in cells or _is_empty(value)}
+        rest = {name: value for name, value in values.items() if name not in cells or is_blank(value) or value == []}
         # Named as the prompt, as for captions, the images are all that is asked.
         asked = (name for name in cells if normal(name) in self._prompts)
         return cells, rest | {name: PLACEHOLDER * len(_listed(cells[name])) for name in asked}
