@@ -145,7 +145,8 @@ def _prompts_of_rows(data: Prepared) -> list[list[bytes]]:
         return [[ids.values.to_numpy().tobytes()] for ids in table["prompt_ids"]]
     # A conversation does not say where its prompt ends. It belongs to the shortest stored prompt that it opens with.
     openings: list[bytes] = []
-    for opening in sorted(np.array(each["prompt_ids"], dtype=np.int32).tobytes() for each in data.held_prompts() or []):
+    kind = np.int32 if data.images is None else np.int64  # That of the rows, whose bytes are compared.
+    for opening in sorted(np.array(each["prompt_ids"], dtype=kind).tobytes() for each in data.held_prompts() or []):
         if not openings or not opening.startswith(openings[-1]):
             openings.append(opening)
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from alignment.data import image_groups
+from alignment.data import image_groups, validation_rows
 from alignment.data.image_marks import code_of, codes_in
 from alignment.data.prepare import prepare
 from alignment.data.report import summary_text
@@ -114,6 +114,14 @@ def test_rows_are_held_out_by_image_and_their_prompts_keep_it(prepared, album):
         assert set(codes_in(prompt["prompt_ids"])) == held
         assert album.shown(prompt["turns"][0]["content"])[:-1] in ("[a]Q", "[b]Q", "[c]Q")
         assert "base64" not in json.dumps(prompt)
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_validation_tells_conversations_apart_by_their_images(packing, prepared, album):
+    rows = [{"prompt": "Q", "completion": answer, "image": f"{name}.png"} for name in "ab" for answer in ("One", "Two")]
+    data = prepared(rows[:1], "sft", packing=packing, eval_path=str(album.write(rows, "held.jsonl")))
+    a, same, b, same_too = (prompt for row in validation_rows._prompts_of_rows(data) for prompt in row)
+    assert a == same != b == same_too
 
 
 def test_rows_that_all_show_one_image_are_held_out_by_prompt(prepared):
