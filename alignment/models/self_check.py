@@ -277,7 +277,9 @@ class _Check:
         if self._on_image is None:
             return None
         error = relative_error(self.trials.on_image(own=False)[-len(self._on_image) :], self._on_image)
-        if self._on_image.isfinite().all() and not error <= _TOLERANCES[self.harness.coarse][0]:
+        if not self._on_image.isfinite().all():
+            return None
+        if not error <= _TOLERANCES[self.harness.coarse][0]:
             return f"with an image, its outputs differ from those of the model's own forward pass by {error:.2g}"
         self._figures["error_with_an_image"] = float(f"{error:.3g}")
         return None

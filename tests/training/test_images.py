@@ -19,6 +19,7 @@ from alignment.results.export import export
 from alignment.results.policy import Policy
 from alignment.running.worker import work
 from tests.models.test_multimodal import stop_after_one_step
+from tests.stand_in_gpu import A100, T4, as_gpu
 from tests.support import STAGES, Lab, distance, weights_of
 from tests.training.stock_vision import raw_pairs, stock_trainer
 from tests.training.test_against_trl import Trace, assert_equal
@@ -84,6 +85,47 @@ def test_swapping_two_rows_images_changes_the_loss_as_stock_trl_says(lab_of):
     ours, theirs = (after - before for before, after in zip(*losses, strict=True))
     assert abs(theirs) > 1e-4
     assert ours == pytest.approx(theirs, abs=2e-6)
+
+
+def traced(lab, *overrides, start=None):
+    work(run := lab.opened("dpo", "train.max_steps=2", "train.lr=1e-5", *overrides), (trace := Trace(start),))
+    assert run.record()["self_check"]["path"] == run.record()["self_check"]["planned"]
+    return trace
+
+
+@slow
+@pytest.mark.parametrize(("name", "capability"), [("gemma3_4b", A100), ("gemma4_26b_a4b", T4), ("qwen3_vl_4b", A100)])
+def test_a_gpus_code_takes_the_same_steps(lab_of, name, capability):
+    expected = traced(lab := lab_of(name), ALL, "method=full", "hw.share_prefixes=false")
+    with as_gpu(capability) as operators:
+        assert_equal(traced(lab, ALL, "method=full"), expected)
+    assert operators.calls
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("parts", ["language", "language,connector", "language,connector,tower"])
+@pytest.mark.parametrize("name", SEEING)
+def test_this_gpu_keeps_its_planned_path_and_follows_the_cpu(lab_of, name, parts):
+    expected = traced(lab := lab_of(name), f"images.train=[{parts}]")
+    found = traced(lab, f"images.train=[{parts}]", "hw=auto", "hw.devices=1", start=expected.start)
+    assert found.losses[0]["logps/chosen"] == pytest.approx(expected.losses[0]["logps/chosen"], rel=0.02)
+    assert distance({name: each.cpu() for name, each in found.gradients[0].items()}, expected.gradients[0]) < 0.3
+
+
+@slow
+@pytest.mark.parametrize(
+    ("method", "parts"), [("lora", "language,connector"), ("full", "connector"), ("qlora", "tower")]
+)
+@pytest.mark.parametrize("name", ["gemma3_4b", "qwen3_vl_4b", "idefics_9b"])
+def test_half_precision_reaches_every_weight_that_fp32_does(lab_of, name, method, parts):
+    """Autocast keeps the casts of weights, and those from a frozen tower's pass would lead to no gradient."""
+    lab, settings = lab_of(name, 4), (f"method={method}", f"images.train=[{parts}]")
+    expected = traced(lab, *settings)
+    found = traced(lab, *settings, "hw.precision=bf16", "hw.checkpointing=true", start=expected.start)
+    reached = [{name for name, each in trace.gradients[0].items() if each.any()} for trace in (found, expected)]
+    assert {name for name in reached[1] if expected.gradients[0][name].norm() > 1e-6} <= reached[0]
+    assert distance(found.gradients[0], expected.gradients[0]) < 0.3
 
 
 def plainly(folder, auto=transformers.AutoModelForImageTextToText):
