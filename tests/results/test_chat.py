@@ -99,7 +99,7 @@ def test_replies_are_those_of_the_saved_model_served_plainly(run, say):
 
 def test_beside_its_start_each_model_has_its_own_history(run, say, monkeypatch):
     sides = []
-    monkeypatch.setattr("alignment.results.chat.converse", lambda own, seeds: sides.append(own) or converse(own, seeds))
+    monkeypatch.setattr("alignment.results.chat.converse", lambda own, *rest: sides.append(own) or converse(own, *rest))
     alone = say(run, "One\nTwo\n", "--seed", "1", "--temperature", "0.05").out
     both = say(run, "One\nTwo\n", "--seed", "1", "--temperature", "0.05", "--beside").out
     before, after = sides[1].values()
