@@ -55,6 +55,7 @@ class Asker:
             self._inherited = set()
             told = f"Reusing {reused:,} of the judge's answers. To ask afresh, delete {self.cache.file}"
             tqdm.write(told, sys.stderr)
+        has_images = any(isinstance(turn["content"], list) for turns in distinct.values() for turn in turns)
         stop, pool = threading.Event(), ThreadPoolExecutor(self.settings.judge_concurrency)
         bar = tqdm(desc="Judging", total=len(distinct), initial=len(found), unit="request", leave=False)
         with self.server.client() as client, bar:
@@ -62,8 +63,9 @@ class Asker:
             def outcome(key: str) -> Judgment | Fault:
                 answer = self.server.complete(client, {**self.options, "messages": distinct[key]}, stop)
                 bar.update()
-                if isinstance(answer, Fault) and not isinstance(distinct[key][-1]["content"], str):
-                    # Servers differ in the status with which they say so.
+                if (
+                    isinstance(answer, Fault) and has_images
+                ):  # Servers differ in the status with which they refuse them.
                     return replace(answer, cure=f"{answer.cure} It was sent images, so its model must take them.")
                 return answer if isinstance(answer, Fault) else self._judgment(key, answer)
 

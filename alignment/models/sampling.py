@@ -234,9 +234,17 @@ def sample_in_batches(
 def _plain_bytes(model: PreTrainedModel, prompt: int, limit: int) -> float:
     """Of one row in `generate`: its cache when the reply is at its limit, reading its prompt, and its logits."""
     config, table = model.config.get_text_config(), model.get_input_embeddings().weight
-    (words, hidden), heads = table.shape, getattr(config, "num_attention_heads", None) or 1
-    keys = (getattr(config, "num_key_value_heads", None) or heads) * (getattr(config, "head_dim", 0) or hidden / heads)
-    cached = 2 * getattr(config, "num_hidden_layers", 1) * keys * (prompt + limit)
+    words, hidden = table.shape
+
+    def keys(layer: Any) -> float:
+        heads = getattr(layer, "num_attention_heads", None) or 1
+        return (getattr(layer, "num_key_value_heads", None) or heads) * (
+            getattr(layer, "head_dim", 0) or hidden / heads
+        )
+
+    # A config whose layers differ, as Gemma 4's do, refuses to give one value for all of them.
+    layers = config.per_layer_config if config.is_heterogeneous else [config] * getattr(config, "num_hidden_layers", 1)
+    cached = 2 * sum(map(keys, layers)) * (prompt + limit)
     return table.element_size() * (cached + (16 * hidden + prompt) * prompt) + LOGIT_BYTES * words
 
 

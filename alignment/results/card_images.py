@@ -18,13 +18,16 @@ def images_text(images: Images, summary: dict[str, Any] | None) -> str:
     said += [" The processor in this folder has the settings that it trained with."]
     if images.max_side:
         said += [f" Images were first shrunk to at most {images.max_side:,} pixels a side, which it does not do."]
+    said += [
+        " `AutoProcessor` may need torchvision, whose resizing differs slightly from Pillow's, which training used."
+    ]
     return "".join(said) + "\n"
 
 
 def images_code(images: Images, scores: bool, takes_parts: bool) -> str:
     """Follows the line that loads `model`. `takes_parts`: its processor finds images among a turn's parts."""
     lines = [
-        'processor = AutoProcessor.from_pretrained(folder, backend="pil")',
+        "processor = AutoProcessor.from_pretrained(folder)",
         'image = ImageOps.exif_transpose(Image.open(file)).convert("RGB")',
     ]
     if side := images.max_side:

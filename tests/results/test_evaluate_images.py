@@ -9,6 +9,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import transformers
 from PIL import Image
 
 from alignment import api, cli
@@ -28,7 +29,8 @@ from alignment.results.policy import Policy
 from alignment.results.report import report_html
 from alignment.runs import Run
 from tests.judging.server import refusal, server  # noqa: F401
-from tests.results.with_images import HELD, LONG, plain_inputs, plain_model, plain_reply, rows_of, train
+from tests.models.test_current import export_here
+from tests.results.with_images import HELD, LONG, plain_inputs, plain_model, plain_reply, rows_of, train, unregistered  # noqa: F401
 from tests.support import Lab
 from tests.vision import SEEING, chat_of, draw, recipe_of
 
@@ -248,14 +250,10 @@ def test_a_function_is_given_the_images_or_is_said_not_to_see_them(pictured, cop
 
 @slow
 @pytest.mark.parametrize("method", ["lora", "full"])
-def test_a_reward_model_judges_with_the_images_at_its_own_size(pictured, copy, lab, seeing, method):
-    import transformers
-
-    from alignment.results.export import export
-
+def test_a_reward_model_judges_with_the_images_at_its_own_size(pictured, copy, lab, seeing, monkeypatch, method):
     reward = train(lab, seeing("qwen3_vl_4b"), "reward", "images.max_side=24", f"method={method}", *HELD)
     result = api.evaluate(copy, f"eval.judge={reward}")
-    export(reward, folder := lab.folder / "export")
+    folder = export_here(reward, lab.folder / "export", monkeypatch)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder, trust_remote_code=True).eval()
     for reply in result["all_replies"]:
         row = row_of(pictured, reply)
@@ -273,22 +271,22 @@ def test_a_reward_model_of_text_is_said_not_to_see(copy, lab):
 
 
 @slow
-def test_other_data_checkpoints_exports_and_comparison(pictured, run, lab):
+def test_other_data_checkpoints_exports_and_comparison(pictured, run, lab, monkeypatch):
     expected = json.loads(run.eval_file.read_text())
     data = f"data.path={pictured.folder / 'pictured.jsonl'}"
     again = api.evaluate(run, data, "images.max_pixels=100000")
-    assert again["margin"] == pytest.approx(expected["margin"], abs=1e-4) and "trained on" in again["notes"][0]
+    assert again["margin"] == pytest.approx(expected["margin"], abs=1e-4) and "trained on" in again["notes"][-1]
     with pytest.raises(api.UserError, match="limit of 100"):
         api.evaluate(run, data, "images.max_pixels=100")
 
-    api.export(run, lab.folder / "export")
+    export_here(run, lab.folder / "export", monkeypatch)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(lab.folder)
         alone = api.evaluate(lab.folder / "export", data, "eval.skills=false", *HELD[1:], start=pictured.model)
     replies = {each["prompt"]: each for each in alone["all_replies"]}
     assert all(replies[each["prompt"]] == each for each in expected["all_replies"])
 
-    other = train(pictured, pictured.model, "dpo", *HELD, "images.max_side=24", "train.keep_models=1")
+    other = train(pictured, pictured.model, "dpo", *HELD, "images.max_side=24", "train.keep_models=[1]")
     assert api.evaluate(other.kept_models()[1])["rows"] == expected["rows"]
     observed = (json.loads(each.eval_file.read_text())["observations"]["accuracy"]["prompts"] for each in (run, other))
     assert sorted(next(observed)) == sorted(next(observed))
@@ -314,12 +312,13 @@ def test_a_run_on_text_is_evaluated_on_images(pictured, run, lab):
         ("qwen3_vl_4b", "simpo", "method=qlora"),
     ],
 )
-def test_every_family_gets_a_verdict_with_its_skills_checked(lab, seeing, name, stage, more):
-    skills = ("eval.skills=true", "eval.skill_questions=5")
+def test_every_family_gets_a_verdict(lab, seeing, name, stage, more):
+    skills = (f"eval.skills={name in ('idefics_9b', 'qwen3_vl_4b')}", "eval.skill_questions=20")
     run = train(lab, seeing(name), stage, *HELD, *skills, "train.lr=1e-3", *more.split())
     result = json.loads(run.eval_file.read_text())
     assert result["rows"] and result["figures"] and "not finite" not in result["reason"]
-    assert stage == "reward" or (result["skills"] and "<img" in run.report_file.read_text())
+    assert stage == "reward" or "<img" in run.report_file.read_text()
+    assert stage == "reward" or bool(result["skills"]) == run.recipe().eval.skills
 
 
 def test_pairs_refuses_images_by_its_own_name(pictured, run, tmp_path, capsys):

@@ -15,7 +15,7 @@ from alignment.inputs import stored_chat
 from alignment.results import export as exporting
 from alignment.results.display import visible
 from tests.models.test_current import export_here
-from tests.results.with_images import LONG, plain_inputs, plain_model, plain_reply, train
+from tests.results.with_images import LONG, plain_inputs, plain_model, plain_reply, train, unregistered  # noqa: F401
 from tests.support import Lab, weights_of
 from tests.vision import SEEING, chat_of, draw
 

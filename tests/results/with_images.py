@@ -4,6 +4,7 @@ import functools
 import json
 
 import peft
+import pytest
 import torch
 import transformers
 from PIL import Image
@@ -13,6 +14,12 @@ from tests import vision
 chat_of = functools.lru_cache(4)(vision.chat_of)
 LONG = "train.max_length=512"
 HELD = ("data.eval_fraction=0.5", "eval.samples=4", "eval.max_new_tokens=5", "eval.temperature=0")
+
+
+@pytest.fixture(autouse=True)
+def unregistered(monkeypatch):
+    """Loading an export's own reward class registers it for the whole process, where a later run would find it."""
+    monkeypatch.setattr(transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, "_extra_content", {})
 
 
 def train(lab, folder, stage, *overrides, name=None):
