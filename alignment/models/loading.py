@@ -258,12 +258,21 @@ def _split_over_cards(config: Any, recipe: Recipe, layers: list[int]) -> dict[st
 
 
 @contextlib.contextmanager
-def _explained(base: str) -> Iterator[None]:
-    """One message for a failure to load, and none of transformers' report on the head that we go on to check."""
+def _quietly() -> Iterator[None]:
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
         yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+@contextlib.contextmanager
+def _explained(base: str) -> Iterator[None]:
+    """One message for a failure to load, and none of transformers' report on the head that we go on to check."""
+    try:
+        with _quietly():
+            yield
     except (StrictDataclassError, AssertionError, KeyError) as error:
         reason = " ".join(str(error).split())
         raise UserError(
@@ -280,8 +289,6 @@ def _explained(base: str) -> Iterator[None]:
                 "Read it, then add model.trust_remote_code=true.",
             )
         raise UserError(f"Cannot load '{base}': {reason} {cure}") from None
-    finally:
-        transformers.logging.set_verbosity(verbosity)
 
 
 def _settle_missing(model: PreTrainedModel, missing: set[str], recipe: Recipe, origin: Origin) -> None:
@@ -341,6 +348,7 @@ def _take_generation_settings(model: PreTrainedModel, origin: Origin) -> None:
             raise UserError(f"Cannot use {file}: {str(error).strip().splitlines()[0]} Mend or remove it.") from None
 
 
+@_quietly()  # Some configs warn of a pad id outside their text config, which older code still reads.
 def _set_special_tokens(model: PreTrainedModel, chat: Chat) -> None:
     tokenizer = chat.tokenizer
     for config in (model.config, model.config.get_text_config()):
