@@ -138,12 +138,13 @@ def plan(
     from alignment.data.lengths import estimated_lengths
     from alignment.planning.planner import choose
     from alignment.planning.timing import with_lengths
+    from alignment.running.jobs import with_images
 
     with (
         _settings(overrides, model=model, data=data, output_dir=output_dir) as settings,
         _request(stage, settings, recipe, config_dirs) as request,
     ):
-        composed, chosen = choose(request.compose)
+        composed, chosen = choose(with_images(request).compose)
     try:
         if lengths := estimated_lengths(composed):
             chosen = with_lengths(composed, chosen, lengths)

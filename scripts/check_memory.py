@@ -17,7 +17,7 @@ from alignment.errors import RunFailed, UserError  # noqa: E402
 from scripts.memory_check import cases, published  # noqa: E402
 
 DEFAULT_OBSERVATIONS = ROOT.parent / "shared" / "facts" / "memory-observations.yaml"
-PARTS = ("observations", "traces", "cpu", "sharded", "current")
+PARTS = ("observations", "traces", "cpu", "sharded", "current", "images")
 MEDIAN_LIMIT, WORST_LIMIT, FITS_SHARE, OWN_LIMIT = 0.05, 0.15, 0.8, 0.10
 
 Results = list[dict[str, Any]]
@@ -37,7 +37,7 @@ def check(parts: list[str], observations: Path) -> dict[str, Any]:
         report["observations"] = published.compare(observations)
         report["summary"] = published.summarize(report["observations"])
     # These import torch, which the first part does without.
-    for part, chosen in (("traces", cases.TRACED), ("current", cases.CURRENT)):
+    for part, chosen in (("traces", cases.TRACED), ("current", cases.CURRENT), ("images", cases.IMAGES)):
         if part in parts:
             quiet_libraries()
             from scripts.memory_check import traced
@@ -101,7 +101,7 @@ def main() -> int:
         action="append",
         choices=PARTS,
         help="run this part; may be repeated. Default: the observations alone when a file is named, "
-        "else all but `sharded` and `current`, which take longest",
+        "else all but `sharded`, `current` and `images`, which take longest",
     )
     args = parser.parse_args()
     parts = args.part or list(PARTS[:1] if args.observations else PARTS[:3])

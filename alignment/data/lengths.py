@@ -1,5 +1,6 @@
 """How many rows a recipe trains on and how long they are: counted once prepared, or estimated from local files."""
 
+import contextlib
 import itertools
 import json
 from collections.abc import Callable, Iterator
@@ -10,15 +11,20 @@ import numpy as np
 import pyarrow.compute as pc
 
 from alignment.data.examples import prompt_room
+from alignment.data.image_files import ImageReader
+from alignment.data.image_marks import Mark, marks_in, readable
 from alignment.data.pairing import for_stage
 from alignment.data.records import Ledger, Record, Turn, fingerprint
 from alignment.data.shapes import TableReader
 from alignment.data.sources import resolve
+from alignment.errors import UserError
 from alignment.planning.timing import Lengths
 from alignment.recipe.address import step_at
 from alignment.recipe.data_schema import Source
+from alignment.recipe.processors import processor_of, stand_ins
 from alignment.recipe.rehearsal import has_local_data
 from alignment.recipe.schema import Recipe
+from alignment.recipe.shape import sees_images
 
 _ROWS_READ = 20_000  # Of each file. The rest are only counted, and taken to be like these.
 _ROWS_MEASURED = 1000
@@ -26,24 +32,32 @@ _BYTES_TO_A_TOKEN = 4.2  # Where the tokenizer is not on this machine. docs/hard
 _TOKENS_AROUND_A_TURN = 5  # A template's markers, the role and line breaks.
 
 
-def counted_lengths(rows: Any) -> Lengths:
-    """Of a prepared `datasets.Dataset`."""
+def counted_lengths(rows: Any, images: dict[str, Any] | None = None) -> Lengths:
+    """Of a prepared `datasets.Dataset`. `images` is that entry of its summary."""
     table = rows.data.table
     sizes = {name: pc.list_value_length(table[name]).to_numpy() for name in table.column_names if name.endswith("_ids")}
     prompts = sizes.pop("prompt_ids", np.zeros(len(rows), dtype=int))
-    return Lengths(len(rows), prompts, np.array([*sizes.values()] or [0 * prompts]).T, counted=True)
+    distinct, shown = (images["count"], max(images["count"], images["rows"])) if images else (0, 0)
+    return Lengths(len(rows), prompts, np.array([*sizes.values()] or [0 * prompts]).T, True, shown, distinct)
+
+
+def is_here(recipe: Recipe) -> bool:
+    sources = recipe.data.mix or [recipe.data]
+    return has_local_data(recipe) or all(str(source.path).startswith("bundled:") for source in sources)
 
 
 def estimated_lengths(recipe: Recipe) -> Lengths | None:
     """None for data on the Hub, or with no row to train on. It downloads nothing and imports no torch."""
-    sources = recipe.data.mix or [recipe.data]
-    if not (has_local_data(recipe) or all(str(source.path).startswith("bundled:") for source in sources)):
+    if not is_here(recipe):
         return None
-    count, total, parts = _token_counter(recipe), 0.0, []
-    for source in sources:
-        rows, records = _training_records(recipe, source)
+    total, shown, distinct, parts = 0.0, 0.0, 0.0, []
+    read = [training_records(recipe, source) for source in recipe.data.mix or [recipe.data]]
+    measure = measurer(recipe, [mark for _, records in read for record in records for mark in record.marks])
+    for rows, records in read:
         sample = records[:: len(records) // _ROWS_MEASURED + 1]
-        sizes = [each for record in sample if (each := _cut_to_length(recipe, record, count))]
+        sizes = [each for record in sample if (each := measure(record))]
+        if marks := [mark for record in records for mark in record.marks]:
+            shown, distinct = shown + len(marks) * rows / len(records), distinct + len({*marks}) * rows / len(records)
         if sizes:
             parts.append((rows * len(sizes) / len(sample), np.array(sizes)))
             total += parts[-1][0]
@@ -57,11 +71,11 @@ def estimated_lengths(recipe: Recipe) -> Lengths | None:
     if recipe.train.packing:
         length = recipe.train.max_length
         total, table = np.ceil(total * table.sum(1).mean() / length), np.array([[0, length]])
-    return Lengths(max(1, round(total)), table[:, 0], table[:, 1:], counted=False)
+    return Lengths(max(1, round(total)), table[:, 0], table[:, 1:], False, shown, round(distinct))
 
 
-def _training_records(recipe: Recipe, source: Source) -> tuple[float, list[Record]]:
-    """About how many rows of this source train, and those of them that were read."""
+def training_records(recipe: Recipe, source: Source, most: int | None = None) -> tuple[float, list[Record]]:
+    """About how many rows of this source train, and those of them that were read. It stops after `most`."""
     data, (part, own_eval) = recipe.data, resolve(source, recipe.commits)
     ledger, rows = Ledger(skip_malformed=data.on_error == "skip"), 0
 
@@ -69,11 +83,13 @@ def _training_records(recipe: Recipe, source: Source) -> tuple[float, list[Recor
         nonlocal rows
         for table in part.tables:
             left = itertools.islice(table(ledger.note), None if part.first_rows is None else part.first_rows - rows)
-            reader, before = TableReader(source, recipe.stage, recipe.model.template == "raw", ledger), ledger.read
-            yield from reader.records(itertools.islice(left, _ROWS_READ))
-            rows += ledger.read - before + sum(1 for _ in left)
+            reader = TableReader(source, recipe.stage, recipe.model.template == "raw", ledger, images)
+            before = ledger.read
+            yield from reader.records(itertools.islice(left, most or _ROWS_READ))
+            rows += ledger.read - before + (0 if most else sum(1 for _ in left))
 
-    records = list(for_stage(read(), recipe.stage, data, ledger))
+    with contextlib.closing(ImageReader(recipe.images)) as images:
+        records = list(for_stage(read(), recipe.stage, data, ledger))
     if "duplicates" not in data.keep:
         records = list(
             {fingerprint([r.prompt, r.answers, r.text, r.label, r.template_args]): r for r in records}.values()
@@ -83,6 +99,27 @@ def _training_records(recipe: Recipe, source: Source) -> tuple[float, list[Recor
     if own_eval is None and len(training) == len(records):
         total -= round(data.eval_fraction * total) if data.eval_rows is None else min(data.eval_rows, total // 2)
     return max(1, total) * source.weight, training
+
+
+def measurer(recipe: Recipe, marks: list[Mark]) -> Callable[[Record], list[int] | None]:
+    """`_cut_to_length` for records whose images are among these."""
+    count = _token_counter(recipe)
+    if not marks:
+        return lambda record: _cut_to_length(recipe, record, count)
+    if not (recipe.model.shape and sees_images(recipe.model.shape)):
+        raise UserError(f"It has images, and '{recipe.model.path}' reads text only.")
+    processor, sizes = processor_of(recipe), stand_ins((mark.width, mark.height) for mark in marks)
+    tokens = {size: processor.look(size).tokens for size in {*sizes.values()}}
+
+    def of_images(marks: list[Mark]) -> int:
+        return sum(tokens[sizes[mark.width, mark.height]] for mark in marks)
+
+    def measure(record: Record) -> list[int] | None:
+        if of_images(record.marks) >= recipe.train.max_length:  # An image is never cut.
+            return None
+        return _cut_to_length(recipe, record, lambda text: count(readable(text, "")) + of_images(marks_in(text)))
+
+    return measure
 
 
 def _cut_to_length(recipe: Recipe, record: Record, count: Callable[[str], int]) -> list[int] | None:

@@ -3,8 +3,9 @@
 from typing import Any
 
 from alignment.errors import UserError
-from alignment.planning.methods import distinct, picked_weights, weights_of
+from alignment.planning.methods import distinct, frozen_language, picked_weights, weights_of
 from alignment.planning.step_sizes import Subset, short_name
+from alignment.recipe.image_schema import LANGUAGE
 from alignment.recipe.schema import Recipe
 from alignment.specs import Method, Trains
 
@@ -12,7 +13,12 @@ from alignment.specs import Method, Trains
 class _Freeze(Method):
     def check(self, recipe: Recipe) -> None:
         freeze, shape = recipe.freeze, recipe.model.shape
-        if freeze.last_layers < 0 or not (freeze.last_layers or freeze.modules):
+        if LANGUAGE not in recipe.images.parts and (freeze.layers or freeze.modules):
+            raise UserError(
+                "freeze.layers and freeze.modules pick weights of the language model, which images.train leaves "
+                "frozen. Add `language` to images.train, or set freeze.layers=0 freeze.modules=null."
+            )
+        if freeze.last_layers < 0 or not (freeze.last_layers or freeze.modules or recipe.images.parts != (LANGUAGE,)):
             raise UserError(
                 f"freeze.layers is {freeze.layers}, so nothing would train. Set it above 0, or name freeze.modules."
             )
@@ -23,7 +29,7 @@ class _Freeze(Method):
             )
 
     def step_fields(self, recipe: Recipe, compute: int, gpus: int) -> dict[str, Any]:
-        return {"subset": _subset(recipe)}
+        return {"subset": _subset(recipe) if LANGUAGE in recipe.images.parts else frozen_language(recipe)}
 
     def notes(self, recipe: Recipe, precision: str, sharding: str) -> list[str]:
         held = f"Frozen weights are held in {precision}, and are saved as they were. What trains is in fp32."

@@ -6,7 +6,7 @@ from typing import Any
 
 from alignment.errors import UserError, suggest
 from alignment.planning.hardware import Machine
-from alignment.planning.methods import SHARDED, distinct, picked_weights, weights_of
+from alignment.planning.methods import SHARDED, distinct, picked_weights, trained_weights
 from alignment.planning.step_sizes import Projection
 from alignment.recipe.checks import above_zero, refuse_ignored
 from alignment.recipe.schema import Recipe
@@ -96,10 +96,15 @@ class _Galore(Method):
 
 
 def _projection(recipe: Recipe, compute: int) -> Projection:
-    galore, weights = recipe.galore, distinct(list(weights_of(recipe)))
+    galore, weights = recipe.galore, distinct(trained_weights(recipe))
     matrices = [each for each in weights if len(each.sizes) == 2]
     projected = picked_weights(recipe, matrices, galore.targets, "galore.targets") if galore.targets else None
-    projected = projected or [each for each in matrices if each.layer is not None]
+    projected = projected or [each for each in matrices if each.layer is not None and not each.role]
+    if not projected:
+        raise UserError(
+            "method=galore projects the language model's layers, which images.train leaves frozen. Name other "
+            "matrices in galore.targets, or use method=full."
+        )
     form = GALORE_OPTIMIZERS[recipe.train.optimizer]
     # Adafactor keeps a row and a column for each matrix, which is next to nothing.
     moments = {"adamw": 2 * _FP32, "adamw_8bit": 2, "adafactor": 0}[form]

@@ -70,6 +70,12 @@ def connectors(model: Any) -> dict[str, nn.Module]:
     return found
 
 
+def crossing_layers(model: Any) -> dict[str, nn.Module]:
+    """By name, the connector's layers that text passes through."""
+    named = model.named_modules() if towers(model) else ()
+    return {name: each for name, each in named if re.search(rf"{_CROSSES}\w*\.\d+$", name)}
+
+
 def train_parts(model: Any, parts: Iterable[str]) -> None:
     """Says which parts are to train. Without this, it is the language model."""
     vars(model)["trained_parts"] = frozenset(parts)

@@ -11,26 +11,32 @@ import torch
 import transformers
 from torch import nn
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from alignment.errors import UserError
 from alignment.models.architecture import config_from, idle_weights, skeleton
+from alignment.models.cross_attention import table_size
 from alignment.models.layers import decoder_layers
-from alignment.models.lora import adaptable_weights
+from alignment.models.lora import adaptable_weights, whole_modules
+from alignment.models.parts import crossing_layers, parts_of, train_parts
 from alignment.models.quantizing import quantized_weights
 from alignment.models.shared_prefix import backbone_of, looks_ahead, obstacle
 from alignment.models.survey_pass import not_causal, trace_layers
-from alignment.recipe.anatomy import Anatomy, Layer, Weight
+from alignment.recipe.anatomy import Anatomy, Block, Input, Layer, Weight
+from alignment.recipe.image_schema import CONNECTOR, PARTS, TOWER
 from alignment.recipe.shape import CODE
+from alignment.recipe.sight import WHOLE
 
 _POINT_ELSEWHERE = "Point model.path at a causal language model."
+_LORA = {True: "default", False: "named", None: ""}
 
 
 def survey(values: dict[str, Any]) -> Anatomy:
     """`values` are those of a config.json. Raises UserError for a model that cannot be planned or trained."""
     family = values.get("model_type")
-    with _refusing(f"This {family} model's config.json describes no model that can be built"):
-        config = _config(values)
+    with refusing(f"This {family} model's config.json describes no model that can be built"):
+        config = config_for(values)
         if getattr(config, "is_encoder_decoder", False):
             raise _no_decoder(family)
         try:
@@ -42,7 +48,7 @@ def survey(values: dict[str, Any]) -> Anatomy:
     layers = decoder_layers(model)
     if not layers or model.get_output_embeddings() is None:
         raise _no_decoder(family)
-    with _refusing(f"The memory of the {family} architecture cannot be planned, because its forward pass fails"):
+    with refusing(f"The memory of the {family} architecture cannot be planned, because its forward pass fails"):
         outer, inner = _weights(model, list(layers))
         marks = [(weights, _settings(layer)) for weights, layer in zip(inner, layers.values(), strict=True)]
         distinct = list(dict.fromkeys(marks))
@@ -56,8 +62,15 @@ def survey(values: dict[str, Any]) -> Anatomy:
             for each in outer
         ]
         text = config.get_text_config()
+        dimensions = _dimensions(text, parameters, outer, kinds, len(order))
+        dimensions["vocab_size"] = max(dimensions["vocab_size"], table_size(model.get_input_embeddings()))
+        crossing = None
+        if traced.crossing:
+            names, width = list(crossing_layers(model)), dimensions["hidden_size"]
+            block = block_of(model, seeing_weights(model), names, width, traced.crossing)
+            crossing = dataclasses.replace(block, precedes=traced.crossed)
         return Anatomy(
-            dimensions=_dimensions(text, parameters, outer, kinds, len(order)),
+            dimensions=dimensions,
             prefix=next(iter(layers)).rpartition(".")[0],
             order=order,
             kinds=kinds,
@@ -66,16 +79,38 @@ def survey(values: dict[str, Any]) -> Anatomy:
             obstacle=obstacle(config) or traced.unserved,
             router_loss=getattr(text, "router_aux_loss_coef", 0) if hasattr(text, "output_router_logits") else None,
             fixed_rope=_fixed_rope(text),
+            crossing=crossing,
         )
+
+
+def seeing_weights(model: PreTrainedModel) -> dict[str, Weight]:
+    """By name, those of the connector and the tower, as they are when they train. The model is left marked so."""
+    train_parts(model, PARTS)
+    adaptable, whole, parts = adaptable_weights(model), tuple(f"{n}." for n in whole_modules(model)), parts_of(model)
+    found = {}
+    for name, weight in model.named_parameters():
+        if parts[name] in (CONNECTOR, TOWER):
+            lora = WHOLE if name.startswith(whole) else _LORA[adaptable.get(name)]
+            found[name] = Weight(name, tuple(weight.shape), role=parts[name], lora=lora)
+    return found
+
+
+def block_of(model: nn.Module, weights: dict[str, Weight], names: list[str], width: float, traced: Layer) -> Block:
+    """Of these modules, which are alike. `traced` has the figures of one."""
+    first = model.get_submodule(names[0])
+    own = tuple(weights[name] for name, _ in first.named_parameters(names[0]))
+    inputs = (Input(tuple(f"{names[0]}.{name}" for name in each.weights), *each[1:]) for each in traced.inputs)
+    layer = dataclasses.replace(traced, weights=own, inputs=tuple(inputs))
+    return Block(own[0].role, tuple(names), isinstance(first, GradientCheckpointingLayer), width, layer)
 
 
 def encoder_parameters(values: dict[str, Any]) -> int:
     """Of a model that only scores, and so need not be a decoder."""
-    with _refusing("Its config.json describes no model that can be built"), torch.device("meta"):
-        return AutoModel.from_config(_config(values)).num_parameters()
+    with refusing("Its config.json describes no model that can be built"), torch.device("meta"):
+        return AutoModel.from_config(config_for(values)).num_parameters()
 
 
-def _config(values: dict[str, Any]) -> Any:
+def config_for(values: dict[str, Any]) -> Any:
     values = {name: value for name, value in values.items() if name != "quantization_config"}
     family = values.get("model_type")
     if CODE in values:
@@ -110,7 +145,7 @@ def _no_decoder(family: Any) -> UserError:
 
 
 @contextlib.contextmanager
-def _refusing(problem: str) -> Iterator[None]:
+def refusing(problem: str) -> Iterator[None]:
     """One message in place of whatever an architecture raises or warns of. The caller's random state stays."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
@@ -131,14 +166,15 @@ def _refusing(problem: str) -> Iterator[None]:
 
 
 def _weights(model: PreTrainedModel, layers: list[str]) -> tuple[list[Weight], list[tuple[Weight, ...]]]:
-    """Those outside the layers, and each layer's own. A tower's are summed, since nothing picks among them."""
+    """Those outside the layers, and each layer's own. Those of the other parts are summed."""
     idle, adaptable = idle_weights(model), adaptable_weights(model)
     quantized = {bits: quantized_weights(model, bits) for bits in (4, 8)}
     backbone = next(f"{name}." for name, part in model.named_modules() if part is backbone_of(model))
     embedding = model.get_input_embeddings().weight
     outer: list[Weight] = []
     inner: dict[str, list[Weight]] = {name: [] for name in layers}
-    towers: dict[tuple[int, ...], int] = {}
+    summed: dict[tuple[str, str, tuple[int, ...]], int] = {}
+    crossing = tuple(f"{name}." for name in crossing_layers(model))
     seen: set[nn.Parameter] = set()
     # The head comes last, so that of a tied pair it is the one that is marked.
     named = sorted(model.named_parameters(remove_duplicate=False), key=lambda each: not each[0].startswith(backbone))
@@ -147,17 +183,18 @@ def _weights(model: PreTrainedModel, layers: list[str]) -> tuple[list[Weight], l
         if isinstance(owner, Conv1D) or (getattr(owner, "is_transposed", False) and len(sizes) > 2):
             sizes = (*sizes[:-2], *sizes[-2:][::-1])
         bits = tuple(bits for bits, names in quantized.items() if name in names)
-        lora = {True: "default", False: "named", None: ""}[adaptable.get(name)]
+        lora = _LORA[adaptable.get(name)]
         weight = Weight(name, sizes, bits=bits, lora=lora, tied=parameter in seen)
         seen.add(parameter)
-        if name in idle:
-            towers[bits] = towers.get(bits, 0) + weight.size * (not weight.tied)
+        if name in idle or name.startswith(crossing):
+            key = ("towers", "idle", bits) if name in idle else ("cross-attention", "crossing", bits)
+            summed[key] = summed.get(key, 0) + weight.size * (not weight.tied)
         elif layer := next((layer for layer in layers if name.startswith(f"{layer}.")), None):
             inner[layer].append(dataclasses.replace(weight, name=name.removeprefix(f"{layer}.")))
         else:
             role = "head" if not name.startswith(backbone) else "embedding" if parameter is embedding else ""
             outer.append(dataclasses.replace(weight, role=role))
-    outer += [Weight("towers", (size,), role="idle", bits=bits) for bits, size in towers.items()]
+    outer += [Weight(name, (size,), role=role, bits=bits) for (name, role, bits), size in summed.items()]
     return outer, [tuple(weights) for weights in inner.values()]
 
 

@@ -16,6 +16,7 @@ from alignment.models.attention_interface import unserved
 from alignment.models.experts import use_own_forward
 from alignment.models.fused import fuse_layers
 from alignment.models.layers import decoder_layers
+from alignment.models.parts import crossing_layers
 from alignment.models.tracing import RealIndices, give_fake_weights
 from alignment.recipe.anatomy import Attention, Input, Layer, Norm, Size
 
@@ -23,7 +24,8 @@ _TOKENS = 512  # Whole chunks for every scan, and more than any of their chunks 
 # A layer with more operations than this takes a step for each token, and is traced on one chunk of them.
 _MOST_OPERATIONS, _FEW_TOKENS = 3500, 64
 _SKIPPED = Layer((), (), (), (), *[Size()] * 5)  # One that text does not pass through.
-_DTYPE = torch.bfloat16
+_CROSSING = -1  # The kind of a cross-attention layer.
+DTYPE = torch.bfloat16
 _PRODUCTS = tuple(getattr(torch.ops.aten, name) for name in ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm"))
 
 
@@ -32,6 +34,8 @@ class Traced(NamedTuple):
     kinds: list[Layer]
     used_first: set[str]  # The names of the weights that come into play before the layers.
     unserved: str | None  # What a layer asks of attention that the fast path does not do.
+    crossing: Layer | None = None  # The figures of a cross-attention layer.
+    crossed: tuple[int, ...] = ()  # The decoder layer that each of those comes before.
 
 
 class _TooLong(Exception):
@@ -49,7 +53,7 @@ class _Storage:
 
 
 @dataclass
-class _Ledger(RealIndices):
+class Ledger(RealIndices):
     """Follows every tensor from the operation that makes it until it is freed."""
 
     tokens: int
@@ -70,7 +74,7 @@ class _Ledger(RealIndices):
         raw = tensor.untyped_storage()
         if id(raw) not in self.storages:
             square = tensor.shape[-2:] == (self.tokens,) * 2 and (tensor.ndim > 3 or tensor.numel() > self.tokens**2)
-            storage = _Storage(raw.nbytes(), tensor.dtype == _DTYPE, square and self.own_attention, weights)
+            storage = _Storage(raw.nbytes(), tensor.dtype == DTYPE, square and self.own_attention, weights)
             self.storages[id(raw)] = storage
             self._count(storage, 1)
             weakref.finalize(raw, lambda key: self._count(self.storages.pop(key), -1), id(raw))
@@ -155,18 +159,15 @@ def trace_layers(build: Callable[[], PreTrainedModel], order: tuple[int, ...]) -
 
 
 def _trace(model: PreTrainedModel, order: tuple[int, ...], tokens: int, watch_attention: bool) -> Traced:
-    give_fake_weights(model.requires_grad_(False).train(), _DTYPE)
+    give_fake_weights(model.requires_grad_(False).train(), DTYPE)
     use_own_forward(model)
     needs_gradient = torch.zeros((), requires_grad=True)
     for table in model.modules():
         if isinstance(table, nn.Embedding):
             table.register_forward_hook(lambda _, __, output: output + needs_gradient)
-    own = {part: vars(part).get("forward") for part in model.modules()}
-    undo = fuse_layers(model)
-    fusable = {part for part in own if vars(part).get("forward") is not own[part]}
-    undo()
+    fusable = fusable_modules(model)
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", 0) or 0
-    ledger = _Ledger(min(tokens, limit // 2) if limit > 1 else tokens)  # Positions may start above zero.
+    ledger = Ledger(min(tokens, limit // 2) if limit > 1 else tokens)  # Positions may start above zero.
     for weight in model.parameters():
         ledger.of(weight, frozenset([weight]))
     if watch_attention:
@@ -174,6 +175,7 @@ def _trace(model: PreTrainedModel, order: tuple[int, ...], tokens: int, watch_at
     ledger.own_attention = model.config.get_text_config()._attn_implementation != "surveyed"
     found: dict[int, tuple[Layer, Any]] = {}
     first: list[Any] = []
+    calls: list[int] = []
 
     def standing_in(layer: nn.Module, kind: int) -> Callable[..., Any]:
         forward = layer.forward
@@ -181,20 +183,34 @@ def _trace(model: PreTrainedModel, order: tuple[int, ...], tokens: int, watch_at
         def call(*args: Any, **kwargs: Any) -> Any:
             if not found:
                 elements, fixed = ledger.now[0]
-                first.extend([_rounded(elements - _hidden(args, kwargs).shape[-1], fixed), set(ledger.used)])
+                first.extend([_rounded(elements - first_input(args, kwargs).shape[-1], fixed), set(ledger.used)])
             if kind not in found:
-                found[kind] = _trace_layer(layer, forward, args, kwargs, ledger, fusable)
+                found[kind] = trace_layer(layer, forward, args, kwargs, ledger, fusable)
+            calls.append(kind)
             return found[kind][1]
 
         return call
 
     for layer, kind in zip(decoder_layers(model).values(), order, strict=True):
         layer.forward = standing_in(layer, kind)
+    for layer in crossing_layers(model).values():
+        layer.forward = standing_in(layer, _CROSSING)
     ids = torch.ones(1, ledger.tokens, dtype=torch.long)
-    with ledger, torch.enable_grad(), torch.autocast("cpu", _DTYPE, cache_enabled=False):
+    with ledger, torch.enable_grad(), torch.autocast("cpu", DTYPE, cache_enabled=False):
         model(input_ids=ids, use_cache=False)
     names = {name for name, weight in model.named_parameters() if weight in first[1]}
-    return Traced(first[0], [found.get(kind, [_SKIPPED])[0] for kind in sorted(set(order))], names, ledger.unserved)
+    kinds = [found.get(kind, [_SKIPPED])[0] for kind in sorted(set(order))]
+    places = (place for place, kind in enumerate(calls) if kind == _CROSSING)
+    crossed = tuple(place - earlier for earlier, place in enumerate(places))
+    return Traced(first[0], kinds, names, ledger.unserved, found[_CROSSING][0] if crossed else None, crossed)
+
+
+def fusable_modules(model: nn.Module) -> set[nn.Module]:
+    own = {part: vars(part).get("forward") for part in model.modules()}
+    undo = fuse_layers(model)
+    found = {part for part in own if vars(part).get("forward") is not own[part]}
+    undo()
+    return found
 
 
 def not_causal(config: Any) -> UserError:
@@ -204,13 +220,14 @@ def not_causal(config: Any) -> UserError:
     )
 
 
-def _watch_attention(model: PreTrainedModel, ledger: _Ledger) -> None:
+def _watch_attention(model: PreTrainedModel, ledger: Ledger) -> None:
     def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> Any:
         causal = options.get("is_causal")
-        if query.shape[2] != ledger.tokens:
+        is_causal = getattr(module, "is_causal", True) if causal is None else causal
+        if query.shape[2] != ledger.tokens or not (is_causal or key.shape[2] == ledger.tokens):
             ledger.unserved = "it also attends over something other than tokens"
             return _Attend.apply(query, key, value), None
-        if not (getattr(module, "is_causal", True) if causal is None else causal):
+        if not is_causal:
             raise not_causal(model.config)
         if query.shape[1] % key.shape[1]:
             raise ValueError(f"{query.shape[1]} attention heads cannot share {key.shape[1]} key and value heads evenly")
@@ -226,21 +243,25 @@ def _watch_attention(model: PreTrainedModel, ledger: _Ledger) -> None:
         model.set_attn_implementation("surveyed")
 
 
-def _hidden(args: Any, kwargs: dict[str, Any]) -> Tensor:
-    return args[0] if args else kwargs["hidden_states"]
+def first_input(args: Any, kwargs: dict[str, Any]) -> Tensor:
+    return args[0] if args else kwargs[_first_name(kwargs)]
 
 
-def _trace_layer(
+def _first_name(kwargs: dict[str, Any]) -> str:
+    return "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
+
+
+def trace_layer(
     layer: nn.Module,
     forward: Callable[..., Any],
     args: Any,
     kwargs: dict[str, Any],
-    ledger: _Ledger,
+    ledger: Ledger,
     fusable: set[nn.Module],
 ) -> tuple[Layer, Any]:
     """The layer's figures, and an output for it and for the later layers of its kind."""
-    hidden = _hidden(args, kwargs).detach().clone().requires_grad_()
-    own_args, own_kwargs = ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
+    hidden = first_input(args, kwargs).detach().clone().requires_grad_()
+    own_args, own_kwargs = ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {_first_name(kwargs): hidden})
     kept: list[_Storage] = []
     within: list[Any] = [None]  # The norm at work, with its input.
     norms: list[Any] = []
@@ -287,15 +308,13 @@ def _trace_layer(
     return figures, result
 
 
-def _norm(
-    call: tuple[nn.Module, _Storage, int], ledger: _Ledger, kept: list[_Storage], fusable: set[nn.Module]
-) -> Norm:
+def _norm(call: tuple[nn.Module, _Storage, int], ledger: Ledger, kept: list[_Storage], fusable: set[nn.Module]) -> Norm:
     norm, given, elements = call
     own = [each for each in kept if each.kept_by is call]
     return Norm(elements // ledger.tokens, given in own, norm in fusable, ledger.total(own).at(2))
 
 
-def _inputs(layer: nn.Module, ledger: _Ledger, kept: list[_Storage]) -> tuple[Input, ...]:
+def _inputs(layer: nn.Module, ledger: Ledger, kept: list[_Storage]) -> tuple[Input, ...]:
     """Those of one size and use are summed: an architecture may gather a tensor for each expert in turn."""
     names = {weight: name for name, weight in layer.named_parameters() if weight.ndim > 1}
     found: dict[tuple[tuple[str, ...], str], tuple[float, float]] = {}

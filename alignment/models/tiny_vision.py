@@ -143,6 +143,11 @@ def cached_seeing_form(values: dict[str, Any]) -> Path:
     return cached_form(values, "-seeing", write)
 
 
+def marker_tokenizer(processor_class: str) -> Any:
+    """A tiny one with the tokens that this kind of processor asks for."""
+    return _tokenizer(_KINDS[processor_class], None)
+
+
 def _tokenizer(kind: _Kind, template: str | None) -> Any:
     special = [*kind.tokens.values(), *kind.markers]
     beyond = kind.config.get("additional_vocab_size", 0)  # Idefics 1 has a second table for these tokens.

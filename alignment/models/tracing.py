@@ -31,6 +31,11 @@ def give_fake_weights(model: nn.Module, dtype: torch.dtype | None = None) -> Fak
     return mode
 
 
+def _as_numbers(index: Tensor | None) -> tuple[Tensor | None, ...]:
+    """A fake tensor would not look at a mask, and so could not say how much it picks."""
+    return index.nonzero(as_tuple=True) if index is not None and index.dtype == torch.bool else (index,)
+
+
 class RealIndices(TorchDispatchMode):
     """Makes up the indices and flags that come of fake numbers, so that code can branch and route by them.
 
@@ -44,6 +49,8 @@ class RealIndices(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default and isinstance(args[0], FakeTensor):
             return 0
+        if func is torch.ops.aten.index.Tensor and isinstance(args[0], FakeTensor):
+            args = (args[0], [each for index in args[1] for each in _as_numbers(index)])
         result = func(*args, **(kwargs or {}))
         if func.namespace == "prim":
             return result

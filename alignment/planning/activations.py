@@ -25,7 +25,7 @@ def layer_saved(step: Step, layer: Layer | None = None) -> float:
 
 def layer_input(step: Step) -> float:
     """All that a checkpointed layer keeps."""
-    return step.tokens * step.shape.hidden_size * step.residual
+    return step.tokens * step.width * step.residual
 
 
 def before_layers(step: Step) -> float:
@@ -37,7 +37,7 @@ def layer_scratch(step: Step, layer: Layer | None = None) -> float:
     """The most that a layer holds for an instant, beyond what it keeps."""
     if layer is None:
         return max(layer_scratch(step, kind) for kind in step.anatomy.kinds)
-    narrow, backward, forward = step.shape.hidden_size * step.compute, layer.scratch.at(step.compute), 0.0
+    narrow, backward, forward = step.width * step.compute, layer.scratch.at(step.compute), 0.0
     if kept := [given for given, _ in _trained_inputs(step, layer) if not given.source]:
         # An input that is kept for its weights is released as its gradient appears.
         widest = max(kept, key=lambda given: given.width)
@@ -77,10 +77,10 @@ def norm_saved(step: Step) -> float:
 
 def _kept_by_norm(step: Step, norm: Norm) -> float:
     """transformers' RMSNorm keeps its input in fp32, and the normalized input when its weight trains."""
-    given = norm.width * (step.residual if norm.width == step.shape.hidden_size else step.compute)
+    given = norm.width * (step.residual if norm.width == step.width else step.compute)
     if norm_keeps_its_input(step, norm):
         return given
-    return norm.fixed + (0 if step.rank or (step.subset and not step.subset.linears) else given)
+    return norm.fixed + given * step.trains_norms
 
 
 def _scores(step: Step, layer: Layer) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from alignment.planning import earlier_run
+from alignment.planning import earlier_run, images
 from alignment.recipe.anatomy import Anatomy, Weight
 from alignment.recipe.quantization import quantization_notes
 from alignment.recipe.schema import Recipe
@@ -16,6 +16,7 @@ def check(recipe: Recipe) -> None:
     """Refuses what the loader would refuse."""
     assert recipe.model.shape is not None
     earlier_run.quantization(recipe)
+    images.check(recipe)
     if recipe.uses_adapter:
         adapted_weights(recipe, earlier_run.adaptable(recipe))
 
@@ -67,7 +68,9 @@ def notes(recipe: Recipe) -> list[str]:
         )
     if recipe.hw.share_prefixes and anatomy.obstacle:
         lines.append(f"This model takes the plain padded path: {anatomy.obstacle}.")
-    if idle := sum(each.size for each in anatomy.outer if each.role == "idle"):
+    if images.per_row(recipe):
+        lines += images.notes(recipe)
+    elif idle := sum(each.size for each in anatomy.outer if each.role == "idle"):
         lines.append(f"It trains on text. The {idle:,} parameters of its towers are loaded, and stay as they are.")
     return lines
 

@@ -28,7 +28,7 @@ def losses_across_rows(recipe: Recipe) -> list[str]:
 
 def training_tokens(recipe: Recipe, step: Step) -> int | None:
     """What the memory was estimated for. None where a micro-batch has to be a fixed number of rows."""
-    if recipe.hw.micro_batch or losses_across_rows(recipe):
+    if recipe.hw.micro_batch or losses_across_rows(recipe) or (step.seen and not step.seen.within_budget):
         return None
     if recipe.is_online and settings.shares_prefixes(recipe):
         return step.sequences // recipe.online.samples_per_prompt * online.group_tokens(recipe)

@@ -2,6 +2,7 @@
 
 import math
 
+from alignment.planning import images
 from alignment.planning.hardware import PROCESS_GIB, Machine
 from alignment.planning.host import GIB
 from alignment.planning.memory import Estimate
@@ -79,7 +80,7 @@ def steps(recipe: Recipe, rows: int | None) -> int | None:
     return math.ceil(round(recipe.train.epochs * math.ceil(rows / recipe.train.global_batch), 9)) if rows else None
 
 
-def step_seconds(recipe: Recipe, step: Step, passes: int, machine: Machine) -> float | None:
+def step_seconds(recipe: Recipe, step: Step, passes: int, machine: Machine, image_count: float = 0) -> float | None:
     """Arithmetic over an assumed throughput, for rows of full length. Communication is not counted."""
     if machine.tflops is None or recipe.is_online:
         return None
@@ -102,4 +103,5 @@ def step_seconds(recipe: Recipe, step: Step, passes: int, machine: Machine) -> f
         rate *= _FP32_SHARE_OF_PEAK
     slowdown = _SLOWDOWN_BY_BITS[recipe.method_spec.bits] * (_OFFLOAD_SLOWDOWN if step.offload else 1.0)
     norms = 2 * again * step.rank * passes * (1 + step.checkpointing)
-    return (forward * (work + reference_passes) + norms) * slowdown / rate
+    seeing = image_count * images.operations(recipe, step)
+    return ((forward * (work + reference_passes) + norms) * slowdown + seeing) / rate

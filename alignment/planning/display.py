@@ -14,6 +14,8 @@ def plan_summary(recipe: Recipe, plan: Plan) -> str:
         f"  {_execution(plan)}",
         f"  predicted peak {plan.peak_gib:.1f} GiB of {plan.capacity_gib:.1f} {_per(plan)}",
     ]
+    if plan.images:
+        lines.append(f"  images: {_images(plan.images)}")
     if plan.evaluation:
         lines.append(f"  evaluation {_evaluation(plan.evaluation)}")
     if plan.aims:
@@ -29,6 +31,7 @@ def plan_text(recipe: Recipe, plan: Plan) -> str:
         "experiment": plan.experiment_id,
         "model": f"{recipe.model.path}, {plan.parameters:,} parameters",
         "trains": f"{plan.trainable_parameters:,} parameters, on up to {recipe.train.max_length} tokens a sequence",
+        **({"images": _images(plan.images)} if plan.images else {}),
         "batch": _batch(plan),
         "execution": _execution(plan),
         "host RAM": f"{plan.host_ram_gib:.1f} GiB a node",
@@ -96,6 +99,19 @@ def _execution(plan: Plan) -> str:
         "shared prefixes" if plan.share_prefixes else "padded rows",
     ]
     return ", ".join(parts)
+
+
+def _images(planned: dict[str, Any]) -> str:
+    size = "{} x {} pixels".format(*planned["size"]) if planned["size"] else "the processor's limit"
+    tokens = f"{'' if planned['exact'] else 'about '}{planned['tokens']:,} tokens"
+    language = "the language model" if planned["whole_language"] else "part of the language model"
+    *others, last = (language if part == "language" else f"the {part}" for part in planned["trains"])
+    trains = f"{', '.join(others)} and {last} train" if others else f"{last} trains"
+    cache = "nothing is cached"
+    if each := planned["cache_mib_an_image"]:
+        total = f", up to {planned['cache_gib']:,.2f} GiB in all" if planned["cache_gib"] else ""
+        cache = f"the frozen tower's cache takes {each:.2f} MiB an image{total}, where the disk allows"
+    return f"up to {planned['per_row']} a row, the largest {tokens} at {size}; {trains}; {cache}"
 
 
 def _disk(plan: Plan) -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from alignment.planning import weights
+from alignment.planning import images, weights
 from alignment.planning.plan import Plan
 from alignment.recipe.address import locate, step_at
 from alignment.recipe.origin import Origin, resolve_origin
@@ -70,7 +70,7 @@ def _predates_experts(recipe: Recipe) -> bool:
 
 def adaptable(recipe: Recipe) -> dict[str, bool]:
     assert recipe.model.shape is not None
-    found = weights.adaptable(anatomy_of(recipe.model.shape))
+    found = weights.adaptable(anatomy_of(recipe.model.shape), images.parts_of(recipe))
     if _predates_experts(recipe):
         return {name: default for name, default in found.items() if not is_stack(name)}
     return found

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from alignment.planning import activations, online
+from alignment.planning import activations, image_memory, images, online
 from alignment.planning.hardware import PROCESS_GIB, Machine
 from alignment.planning.host import GIB
 from alignment.planning.step_sizes import Step
@@ -62,10 +62,12 @@ def footprint(
         left_whole=left_unquantized(kept, anatomy_of(shape)) if kept else frozenset(),
         head="score" if recipe.stage_spec.is_scorer else "tiled",
         repeats_keys=True,
+        seen=images.largest(recipe),
     )
     widened = (each for kind in step.anatomy.kinds for each in kind.weights if step.is_quantized(each))
     dequantized = max(map(step.read_at_once, widened), default=0) * width
     scoring = max(activations.layer_passing(step), activations.head_scoring(step) + activations.layer_input(step))
+    encoding = image_memory.passing(step) if step.seen else 0
 
     def sampling(tokens: int) -> float:
         if recipe.stage_spec.is_scorer:
@@ -83,7 +85,7 @@ def footprint(
     return Footprint(
         step.bytes_of(step.outer),
         tuple(size + adapter * width / step.depth for size in step.bytes_by_layer),
-        {tokens: dequantized + max(scoring, sampling(max(tokens, row))) for tokens in sizes},
+        {tokens: dequantized + max(encoding, scoring, sampling(max(tokens, row))) for tokens in sizes},
     )
 
 

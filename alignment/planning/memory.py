@@ -8,7 +8,7 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from alignment.planning import activations, methods
+from alignment.planning import activations, image_memory, methods
 from alignment.planning.step_sizes import QUANTIZED_BYTES, Step
 
 TERMS = ("weights", "gradients", "optimizer", "activations", "head", "reference", "buffers")
@@ -57,13 +57,21 @@ def moments(step: Step) -> list[Estimate]:
     }
     if step.lowest_layer:
         passing["forward pass, frozen layers"] = _at_frozen_layer(step)
+    if step.seen:
+        passing = {moment: terms | {"images": image_memory.kept(step)} for moment, terms in passing.items()}
+        passing |= {"optimizer step": _at_update(step)} | _at_images(step)
     if step.projection and step.projection.layerwise:
         del passing["optimizer step"]
-    loading = Estimate("loading", dict.fromkeys(TERMS, 0.0) | _at_loading(step), offloaded)
+    names = _terms(step)
+    loading = Estimate("loading", dict.fromkeys(names, 0.0) | _at_loading(step), offloaded)
     return [loading] * (step.packs_matrices or step.loads_whole or (step.expands and not step.shards_weights)) + [
-        Estimate(moment, {name: resident.get(name, 0) + terms.get(name, 0) for name in TERMS}, offloaded)
+        Estimate(moment, {name: resident.get(name, 0) + terms.get(name, 0) for name in names}, offloaded)
         for moment, terms in passing.items()
     ]
+
+
+def _terms(step: Step) -> tuple[str, ...]:
+    return (*TERMS, "images") if step.seen else TERMS
 
 
 def _with_value(step: Step, value: Step) -> list[Estimate]:
@@ -111,7 +119,12 @@ def _forward_moments(step: Step) -> list[Estimate]:
             "buffers": noise + aside,
         },
     }
-    resident = dict.fromkeys(TERMS, 0.0) | {"weights": weights + step.frozen_adapter}
+    if step.seen:
+        passing = {moment: terms | {"images": image_memory.features(step)} for moment, terms in passing.items()}
+        encoding = image_memory.features(step) + image_memory.passing(step)
+        passing["forward pass, vision tower"] = {"images": encoding, "buffers": noise + aside}
+        weights += step.trainable_by_layer[-1] * (step.adapter if step.rank else step.trained - step.weight)
+    resident = dict.fromkeys(_terms(step), 0.0) | {"weights": weights + step.frozen_adapter}
     return [Estimate(moment, resident | terms, 0.0) for moment, terms in passing.items()]
 
 
@@ -201,7 +214,8 @@ def _gathered(step: Step) -> float:
         # DeepSpeed keeps what it will need again soon: the last layers, between the forward and the backward pass.
         elements = step.layer_bytes if step.packs_matrices else step.layer_parameters
         layers = max(layers, _ZERO3_REUSE_DISTANCE / 2 / max(1.0, elements))
-    return step.outer_parameters * step.compute + min(layers, step.depth) * (layer + adapters)
+    outer = step.outer_parameters - sum(each.size for each in step.outer if each.role == "crossing")
+    return outer * step.compute + min(layers, step.depth) * (layer + adapters)
 
 
 def _casts(step: Step, layers: range) -> float:
@@ -213,10 +227,11 @@ def _casts(step: Step, layers: range) -> float:
 def _kept_by_layers(step: Step, layers: int) -> float:
     """By this many layers, counted from the first."""
     reached = range(step.lowest_layer, layers)
+    crossing = image_memory.kept_by_crossing(step, reached)
     if step.checkpointing:
-        return len(reached) * activations.layer_input(step)
+        return crossing + len(reached) * activations.layer_input(step)
     alike = Counter((step.anatomy.layers[n], bool(step.subset and not step.subset.per_layer[n])) for n in reached)
-    return sum(
+    return crossing + sum(
         count * activations.layer_saved(step.when_frozen if frozen else step, layer)
         for (layer, frozen), count in alike.items()
     )
@@ -235,6 +250,22 @@ def _at_frozen_layer(step: Step) -> dict[str, float]:
     }
 
 
+def _at_images(step: Step) -> dict[str, dict[str, float]]:
+    """Images are encoded one at a time before the language model begins, and their backward pass comes last."""
+    buffers = communication(step) + _gathered(step)
+    forward = {"gradients": _gradients(step, 0), "images": image_memory.encoding(step), "buffers": buffers}
+    if not image_memory.trains(step):
+        return {"forward pass, vision tower": forward}
+    backward = {
+        "gradients": _gradients(step, 1),
+        "optimizer": _updating(step),
+        "images": image_memory.backward(step),
+        "head": activations.head_kept(step),
+        "buffers": buffers,
+    }
+    return {"forward pass, vision tower": forward, "backward pass, images": backward}
+
+
 def _at_head(step: Step, backward: bool) -> dict[str, float]:
     layers = step.depth
     final_norm = step.tokens * activations.norm_saved(step) + activations.layer_input(step)
@@ -246,6 +277,7 @@ def _at_head(step: Step, backward: bool) -> dict[str, float]:
     # Autocast caches its casts until the forward pass ends, checkpointed or not.
     cached = not backward and not step.own_adapters
     casts = 0 if step.checkpointing and not cached else _casts(step, range(layers))
+    casts += image_memory.cached_casts(step) * cached
     return {
         "gradients": _gradients(step, 0),
         "activations": activations.before_layers(step) + _kept_by_layers(step, layers) + final_norm,
@@ -265,7 +297,8 @@ def _at_layer(step: Step, below: int) -> dict[str, float]:
     above, layer = step.depth - below, step.anatomy.layers[below]
     done = step.trainable_in(range(below, step.depth)) + step.trains_whole_head * step.head_parameters
     held = activations.before_layers(step) + _kept_by_layers(step, below)
-    held += activations.layer_saved(step, layer) + activations.layer_scratch(step, layer)
+    own = activations.layer_saved(step, layer) + activations.layer_scratch(step, layer)
+    held += max(own, image_memory.crossing_at_work(step))
     if step.checkpointing and step.residual < _FP32 and not activations.norm_keeps_its_input(step):
         held += activations.layer_input(step)  # Otherwise the first norm keeps this very tensor.
     if step.keeps_layer_gradients:

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from alignment.planning import images
 from alignment.planning.earlier_run import is_lora_after_dora
 from alignment.planning.hardware import Machine
-from alignment.planning.weights import Weight, listed_weights, matching
+from alignment.planning.step_sizes import Subset
+from alignment.planning.weights import Weight, listed_weights, matching, seeing_weights
+from alignment.recipe.image_schema import LANGUAGE
 from alignment.recipe.schema import Recipe
 from alignment.recipe.shape import Shape, anatomy_of
 
@@ -73,6 +76,20 @@ def notes(recipe: Recipe, precision: str, sharding: str) -> list[str]:
 def weights_of(recipe: Recipe) -> tuple[Weight, ...]:
     assert recipe.model.shape is not None
     return listed_weights(recipe.model.shape, recipe.stage_spec.is_scorer)
+
+
+def trained_weights(recipe: Recipe) -> list[Weight]:
+    """Of all the parts that train."""
+    assert recipe.model.shape is not None
+    language = (each for each in weights_of(recipe) if LANGUAGE in recipe.images.parts or each.name == "score.weight")
+    return [*language, *seeing_weights(anatomy_of(recipe.model.shape), images.parts_of(recipe))]
+
+
+def frozen_language(recipe: Recipe) -> Subset:
+    """Of the language model, only a reward model's head trains."""
+    assert recipe.model.shape is not None
+    score = sum(each.size for each in weights_of(recipe) if each.name == "score.weight")
+    return Subset(score, (0,) * len(anatomy_of(recipe.model.shape).order), (), False, False, False)
 
 
 def picked_weights(recipe: Recipe, among: list[Weight], patterns: list[str], key: str) -> list[Weight]:

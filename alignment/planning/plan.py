@@ -54,6 +54,7 @@ class Plan:
     evaluation: dict[str, Any] | None = None  # Where the closing evaluation holds the model, if there is one.
     aims: list[str] = field(default_factory=list)  # A published run's scores, and how to measure ours.
     gathered_layers: int | None = None  # Split layers that stay whole while sampling. The rest are gathered per token.
+    images: dict[str, Any] | None = None  # The images that were counted on, what trains, and the cache's disk.
 
     @property
     def splits_weights(self) -> bool:

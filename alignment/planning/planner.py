@@ -14,6 +14,7 @@ from alignment.planning import (
     evaluation,
     gathering,
     hardware,
+    images,
     methods,
     online,
     refusal,
@@ -169,11 +170,13 @@ def _plan(recipe: Recipe, machine: Machine, trial: Trial, steps: int | None, row
         notes=_notes(recipe, machine, step.sharding),
         evaluation=_evaluation(recipe, machine, step) if recipe.eval.enabled else None,
         aims=published_scores.aims(recipe),
+        images=images.planned(recipe, step, (rows or 0) * images.per_row(recipe)),
     )
     if gathering.applies(recipe, step.sharding):
         plan.gathered_layers = min(choice.gathered_layers, step.depth)
         plan.notes.append(gathering.note(step, plan.gathered_layers, online.longest(recipe)[1]))
-    return timing.with_time(plan, steps, costs.step_seconds(recipe, step, passes, machine))
+    seen = passes * choice.micro_batch * images.per_row(recipe)
+    return timing.with_time(plan, steps, costs.step_seconds(recipe, step, passes, machine, seen))
 
 
 def _evaluation(recipe: Recipe, machine: Machine, step: Step) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 
 from alignment.errors import UserError
-from alignment.planning import hardware, settings
+from alignment.planning import hardware, images, settings
 from alignment.planning.hardware import Machine
 from alignment.planning.host import GIB
 from alignment.planning.methods import is_layerwise
@@ -39,6 +39,7 @@ def explain(recipe: Recipe, machine: Machine, leanest: Trial, compose: Callable[
         *_without_pins(recipe, machine),
         *_more_devices(recipe, machine),
         *recipe.method_spec.leaner_forms(recipe, lambda other: _fit(other, machine)),
+        *images.leaner_forms(recipe, lambda other: _fit(other, machine)),
         *_other_method(recipe, machine, compose),
         *_shorter(recipe, machine),
         *_larger_card(recipe, machine),

@@ -5,9 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from alignment.planning.weights import adapted_weights
-from alignment.recipe.anatomy import Anatomy, Layer, Weight
+from alignment.planning.weights import LANGUAGE_ALONE, Adapted, Parts, adapted_weights, seeing_by_layer
+from alignment.recipe.anatomy import Anatomy, Block, Layer, Weight
+from alignment.recipe.image_schema import CONNECTOR, LANGUAGE, TOWER
+from alignment.recipe.processors import Look
 from alignment.recipe.shape import Shape, anatomy_of
+from alignment.recipe.sight import Sight
 
 # Four bits, plus an fp32 scale for each block of 64. Double quantization keeps the scales in 8 bits, in blocks of 256.
 QUANTIZED_BYTES = {"4bit": 0.5 + 4 / 64, "4bit_double": 0.5 + 1 / 64 + 4 / (64 * 256), "int8": 1.0}
@@ -49,7 +52,7 @@ def _count(weights: Iterable[Weight]) -> int:
 
 @dataclass(frozen=True)
 class Subset:
-    """The weights that train under method=freeze."""
+    """The language model's weights that train, where that is not all of them."""
 
     parameters: int
     per_layer: tuple[int, ...]
@@ -74,6 +77,16 @@ class Perturbation:
 
     lost: float  # The share of the vocabulary tables that is kept aside while they are perturbed.
     layers_per_card: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Seen:
+    """The images of a micro-batch."""
+
+    sight: Sight
+    look: Look  # Of the largest.
+    count: float = 1  # Distinct ones, in units of the largest.
+    within_budget: bool = True  # Whether that is as many as a token budget can hold. Otherwise rows are counted.
 
 
 @dataclass(frozen=True)
@@ -128,15 +141,27 @@ class Step:
     value: "Step | None" = None  # That of a separate value model, on the same micro-batch.
     value_shares_base: bool = False
     value_shares_prefixes: bool = False
+    parts: Parts = LANGUAGE_ALONE
+    seen: Seen | None = None
+    block: Block | None = None  # Where this is the step as a module of the tower or the connector sees it.
 
     @cached_property
     def anatomy(self) -> Anatomy:
         return anatomy_of(self.shape)
 
     @cached_property
+    def width(self) -> float:
+        """Of the stream between layers."""
+        return self.block.width if self.block else self.shape.hidden_size
+
+    @cached_property
     def residual(self) -> int:
         """The stream between layers has the dtype of the embeddings, unless something widens it."""
-        embedding = self.trained if self.subset and self.subset.inputs else self.weight
+        if self.block and not self.block.precedes:
+            wide = self.block.part in self.parts
+        else:
+            wide = bool(self.subset and self.subset.inputs) or bool(self.anatomy.crossing and CONNECTOR in self.parts)
+        embedding = self.trained if self.subset and wide else self.weight
         return 4 if self.fp32_residual else self.compute if self.sharding == "fsdp" else embedding
 
     @cached_property
@@ -160,7 +185,7 @@ class Step:
     @cached_property
     def lowest_layer(self) -> int:
         """Where the backward pass ends. Layers below it keep nothing."""
-        if not self.subset or self.subset.inputs or self.token_rows:
+        if not self.subset or self.subset.inputs or self.token_rows or self.parts.names != (LANGUAGE,):
             return 0
         return next((layer for layer, count in enumerate(self.subset.per_layer) if count), self.depth)
 
@@ -233,9 +258,21 @@ class Step:
 
     def trains(self, weight: Weight) -> bool:
         """Whether this weight of a layer, or its adapter, trains in any layer."""
-        if self.subset:
-            return short_name(weight) in self.subset.linears
-        return not self.rank or weight.name in adapted_weights(self.anatomy, self.targets).names
+        if self.rank:
+            return weight.name in self._adapted.names
+        if weight.role in (CONNECTOR, TOWER):
+            return weight.role in self.parts
+        return not self.subset or short_name(weight) in self.subset.linears
+
+    @cached_property
+    def trains_norms(self) -> bool:
+        if self.block:
+            return not self.rank and self.block.part in self.parts
+        return not (self.rank or (self.subset and not self.subset.linears))
+
+    @cached_property
+    def _adapted(self) -> Adapted:
+        return adapted_weights(self.anatomy, self.targets, self.parts)
 
     @cached_property
     def own_adapters(self) -> bool:
@@ -254,11 +291,15 @@ class Step:
     @cached_property
     def trainable_by_layer(self) -> tuple[int, ...]:
         """With what trains outside the layers last."""
+        seeing = seeing_by_layer(self.anatomy, self.parts, bool(self.rank))
+        return tuple(map(sum, zip(self._by_method(), seeing, strict=True)))
+
+    def _by_method(self) -> tuple[int, ...]:
         if self.subset:
             return (*self.subset.per_layer, self.subset.parameters - sum(self.subset.per_layer))
         if not self.rank:
-            return (*self.parameters_by_layer, _count(each for each in self.outer if each.role != "idle"))
-        adapted = adapted_weights(self.anatomy, self.targets)
+            return (*self.parameters_by_layer, _count(e for e in self.outer if e.role not in ("idle", "crossing")))
+        adapted = self._adapted
         *inner, outer = (self.rank * a + self.dora * b for a, b in zip(adapted.sides, adapted.outputs, strict=True))
         return (*inner, outer + (self.outer[-1].size if self.head == "score" else 0))
 
@@ -277,7 +318,7 @@ class Step:
     def stacked_by_layer(self) -> list[int]:
         """Of what trains, the part that is in stacks of experts."""
         if self.rank:
-            return [self.rank * sides for sides in adapted_weights(self.anatomy, self.targets).stacked]
+            return [self.rank * sides for sides in self._adapted.stacked]
         own = [
             _count(each for each in kind.weights if each.is_stack and self.trains(each)) for kind in self.anatomy.kinds
         ]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from alignment.planning import costs, hardware
+from alignment.planning import costs, hardware, images
 from alignment.planning.plan import Plan
 from alignment.planning.settings import Strategy
 from alignment.planning.workload import Choice, build_step
@@ -19,6 +19,8 @@ class Lengths:
     prompts: np.ndarray  # [sample]: tokens of each row, or of a sample of the rows.
     answers: np.ndarray  # [sample, sequences in a row]
     counted: bool  # Whether these are the trainer's own ids, and not an estimate from the text.
+    images: float = 0  # In one epoch.
+    distinct_images: int = 0
 
 
 def with_time(plan: Plan, steps: int | None, step_seconds: float | None) -> Plan:
@@ -40,6 +42,7 @@ def with_lengths(recipe: Recipe, plan: Plan, lengths: Lengths) -> Plan:
         lengths="counted" if lengths.counted else "estimated",
         extra_models=extra_models(recipe, lengths.rows),
         disk_gib=round(costs.disk_gib(recipe, step, lengths.rows), 3),
+        images=images.planned(recipe, step, lengths.distinct_images),
     )
     steps = costs.steps(recipe, lengths.rows)
     if recipe.is_online:
@@ -50,6 +53,7 @@ def with_lengths(recipe: Recipe, plan: Plan, lengths: Lengths) -> Plan:
     tokens = (sequences.sum(1) - saved * prompts).mean()
     # Attention's work is that of sequences which all have this length.
     span = max(1, round((np.square(sequences).sum(1) - saved * np.square(prompts)).mean() / tokens))
-    seconds = costs.step_seconds(recipe, dataclasses.replace(step, sequences=1, length=span), 1, machine)
+    seen = lengths.images / lengths.rows * span / tokens
+    seconds = costs.step_seconds(recipe, dataclasses.replace(step, sequences=1, length=span), 1, machine, seen)
     rows = lengths.rows / -(-lengths.rows // plan.global_batch)  # In the average step.
     return with_time(plan, steps, seconds and float(seconds / span * tokens * max(1, rows / plan.world_size)))

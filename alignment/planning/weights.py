@@ -9,7 +9,9 @@ from fnmatch import fnmatchcase
 from alignment.errors import UserError
 from alignment.recipe.anatomy import Anatomy
 from alignment.recipe.anatomy import Weight as Weight
+from alignment.recipe.image_schema import LANGUAGE
 from alignment.recipe.shape import Shape, anatomy_of
+from alignment.recipe.sight import WHOLE, Sight
 from alignment.recipe.targets import chosen_targets
 
 
@@ -53,18 +55,44 @@ class Adapted:
     stacked: tuple[int, ...]  # The part of `sides` that is on stacks of experts.
 
 
+@dataclass(frozen=True)
+class Parts:
+    """Those that train, by `images.train`."""
+
+    names: tuple[str, ...] = (LANGUAGE,)
+    sight: Sight | None = None  # Where another than the language model is among them.
+
+    def __contains__(self, part: str) -> bool:
+        return part in self.names
+
+
+LANGUAGE_ALONE = Parts()
+
+
 @functools.lru_cache(maxsize=32)
-def adaptable(anatomy: Anatomy) -> dict[str, bool]:
+def seeing_weights(anatomy: Anatomy, parts: Parts) -> tuple[Weight, ...]:
+    """Those of the connector and of the tower, where they train."""
+    found = (*(parts.sight.weights if parts.sight else ()), *(anatomy.crossing.weights if anatomy.crossing else ()))
+    return tuple(each for each in found if each.role in parts)
+
+
+def _candidates(anatomy: Anatomy, parts: Parts) -> list[Weight]:
+    language = (*anatomy.inner, *anatomy.outer) if LANGUAGE in parts else ()
+    return [each for each in (*language, *seeing_weights(anatomy, parts)) if each.lora not in ("", WHOLE)]
+
+
+@functools.lru_cache(maxsize=32)
+def adaptable(anatomy: Anatomy, parts: Parts = LANGUAGE_ALONE) -> dict[str, bool]:
     """As `models.lora.adaptable_weights` gave them."""
-    return {each.name: each.lora == "default" for each in (*anatomy.inner, *anatomy.outer) if each.lora}
+    return {each.name: each.lora == "default" for each in _candidates(anatomy, parts)}
 
 
 @functools.lru_cache(maxsize=32)
-def adapted_weights(anatomy: Anatomy, targets: tuple[str, ...] | None) -> Adapted:
-    chosen = set(chosen_targets(adaptable(anatomy), None if targets is None else list(targets)))
+def adapted_weights(anatomy: Anatomy, targets: tuple[str, ...] | None, parts: Parts = LANGUAGE_ALONE) -> Adapted:
+    chosen = set(chosen_targets(adaptable(anatomy, parts), None if targets is None else list(targets)))
     names: set[str] = set()
     sides, outputs, stacked = ([0] * (len(anatomy.order) + 1) for _ in range(3))
-    for each in (*anatomy.inner, *anatomy.outer):
+    for each in _candidates(anatomy, parts):
         if each.name in chosen:
             layer = -1 if each.layer is None else each.layer
             sides[layer] += each.sides
@@ -72,3 +100,13 @@ def adapted_weights(anatomy: Anatomy, targets: tuple[str, ...] | None) -> Adapte
             stacked[layer] += each.sides * each.is_stack
             names.add(each.name.removeprefix(f"{anatomy.prefix}.{layer}."))
     return Adapted(frozenset(names), tuple(sides), tuple(outputs), tuple(stacked))
+
+
+@functools.lru_cache(maxsize=32)
+def seeing_by_layer(anatomy: Anatomy, parts: Parts, beside_adapter: bool) -> tuple[int, ...]:
+    """The parameters of the connector and the tower that train whole, with those outside the layers last."""
+    counts = [0] * (len(anatomy.order) + 1)
+    for each in seeing_weights(anatomy, parts):
+        if each.lora == WHOLE or not beside_adapter:
+            counts[-1 if each.layer is None else each.layer] += each.size
+    return tuple(counts)

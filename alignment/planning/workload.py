@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from alignment.planning import earlier_run, methods, settings, value
+from alignment.planning import earlier_run, image_memory, images, methods, settings, value
 from alignment.planning.activations import CPU_HEAD_BLOCK
 from alignment.planning.hardware import FLASH_CAPABILITY, Machine
 from alignment.planning.settings import Strategy
@@ -62,7 +62,7 @@ def build_step(recipe: Recipe, machine: Machine, choice: Choice) -> Step:
     compute = 4 if settings.precision(recipe, machine) == "fp32" else 2
     deepspeed = choice.strategy.sharding.startswith("zero")
     shares, sdpa = settings.shares_prefixes(recipe), settings.attention(recipe, machine) == "sdpa"
-    sharding, tunes_all = choice.strategy.sharding, recipe.method_spec.all_in_fp32
+    sharding, tunes_all = choice.strategy.sharding, recipe.method_spec.all_in_fp32 and not recipe.trains_subset
     capped = any(each.written_out for kind in anatomy_of(recipe.model.shape).kinds for each in kind.attention)
     # Of the fast path's kernels only the memory-efficient one does not, which serves older GPUs, fp32 and dropout.
     has_varlen = machine.reaches(FLASH_CAPABILITY) and compute == 2 and not recipe.train.dropout
@@ -103,9 +103,18 @@ def build_step(recipe: Recipe, machine: Machine, choice: Choice) -> Step:
         offload=choice.strategy.offload,
         bucket=recipe.model.shape.hidden_size**2,  # What transformers makes of `reduce_bucket_size: auto`.
         device=machine.device,
+        parts=images.parts_of(recipe),
+        subset=methods.frozen_language(recipe) if recipe.trains_subset else None,
     )
+    if step.anatomy.crossing and step.head != "score":  # Such a model computes its own logits.
+        step = replace(step, head="full")
     if critic := value.planned(recipe, sharding):
         own = replace(build_step(critic.recipe, machine, choice), sequences=step.sequences)
         fast = settings.shares_prefixes(critic.recipe)
         step = replace(step, value=own, value_shares_base=critic.shares_base, value_shares_prefixes=fast)
-    return replace(step, **methods.step_fields(recipe, compute, machine.world_size // step.world_size))
+    step = replace(step, **methods.step_fields(recipe, compute, machine.world_size // step.world_size))
+    if not (seen := images.largest(recipe)):
+        return step
+    # A token budget takes as many rows as fit, up to all of this rank's.
+    most_rows = choice.micro_batch if recipe.hw.micro_batch else -(-recipe.train.global_batch // step.world_size)
+    return image_memory.filled(replace(step, seen=seen), images.per_row(recipe), choice.micro_batch, most_rows)

@@ -7,10 +7,11 @@ import json
 import math
 import pkgutil
 import re
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Callable
+from dataclasses import astuple, dataclass, fields, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from alignment.files import write_atomically
 from alignment.paths import cache_dir, shipped
@@ -20,6 +21,7 @@ _INCIDENTAL = (
     "transformers_version", "dtype", "torch_dtype", "use_cache", "quantization_config", "id2label", "label2id",
     "bos_token_id", "eos_token_id", "pad_token_id", "architectures",
 )  # fmt: skip
+_Found = TypeVar("_Found")
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,8 @@ class Weight:
     name: str
     sizes: tuple[int, ...]  # A matrix has its outputs before its inputs, and a stack has its experts before those.
     layer: int | None = None
-    # Outside the layers: embedding, head, input (whatever else comes before them), output, or idle (a tower).
+    # Outside the layers: embedding, head, input (whatever else comes before them), output, idle (a tower) or crossing.
+    # In a `Block`, its part.
     role: str = ""
     bits: tuple[int, ...] = ()  # The quantizations that take it.
     lora: str = ""  # Whether it is adapted by `default`, only if `named`, or never.
@@ -108,6 +111,32 @@ class Layer:
 
 
 @dataclass(frozen=True, eq=False)
+class Block:
+    """Modules of one kind in a vision tower or a connector."""
+
+    part: str
+    names: tuple[str, ...]
+    recomputed: bool  # Whether gradient checkpointing takes them.
+    width: float  # Elements of their input, for each token.
+    layer: Layer  # Its weights have the whole names of the first module's.
+    precedes: tuple[int, ...] = ()  # Where text passes through them, the decoder layer that each comes before.
+
+    @functools.cached_property
+    def weights(self) -> tuple[Weight, ...]:
+        return tuple(
+            replace(each, name=name + each.name.removeprefix(self.names[0]), layer=layer)
+            for name, layer in zip(self.names, self.precedes or [None] * len(self.names), strict=True)
+            for each in self.layer.weights
+        )
+
+    @functools.cached_property
+    def active_parameters(self) -> float:
+        """Multiplications by a weight, for each token."""
+        sizes = {each.name: each.size for each in self.layer.weights}
+        return len(self.names) * sum(given.rows * sizes[name] for given in self.layer.inputs for name in given.weights)
+
+
+@dataclass(frozen=True, eq=False)
 class Anatomy:
     dimensions: dict[str, Any]  # The fields of a Shape.
     prefix: str  # Of the layers' names.
@@ -118,6 +147,7 @@ class Anatomy:
     obstacle: str | None  # Why it cannot take the fast forward pass.
     router_loss: float | None  # The weight of its load-balancing loss, by its config. None if it has no such loss.
     fixed_rope: int | None  # Beyond this length its rotary frequencies follow the longest row of a micro-batch.
+    crossing: Block | None = None  # Layers in which text attends to images. `outer` has their weights as a sum.
 
     @functools.cached_property
     def layers(self) -> tuple[Layer, ...]:
@@ -149,7 +179,7 @@ class Anatomy:
             sum(given.rows * sizes[name] for given in kind.inputs for name in given.weights)
             for kind, sizes in zip(self.kinds, matrices, strict=True)
         ]
-        return sum(counts[kind] for kind in self.order)
+        return sum(counts[kind] for kind in self.order) + (self.crossing.active_parameters if self.crossing else 0)
 
     @functools.cached_property
     def has_experts(self) -> bool:
@@ -158,34 +188,49 @@ class Anatomy:
         return any(len(each.sizes) > 2 and each.name in multiplied for kind in self.kinds for each in kind.weights)
 
     def to_json(self) -> str:
-        """A weight or a figure to a line."""
-
-        def lines(values: dict[str, Any], indent: str) -> str:
-            def text(value: Any) -> str:
-                if isinstance(value, Layer):
-                    return lines(vars(value), indent + "  ")
-                if type(value) is tuple and value and not isinstance(value[0], int):
-                    return "[" + ",".join(f"\n{indent}  {text(each)}" for each in value) + "]"
-                return json.dumps(astuple(value) if isinstance(value, Weight) else value)
-
-            return "{" + ",".join(f'\n{indent} "{name}": {text(value)}' for name, value in values.items()) + "}"
-
-        return lines({name: getattr(self, name) for name in self.__annotations__}, "") + "\n"
+        return as_json(self)
 
     @classmethod
     def from_json(cls, text: str) -> "Anatomy":
-        def frozen(value: Any) -> Any:
-            return tuple(map(frozen, value)) if isinstance(value, list) else value
+        values = read_fields(json.loads(text), outer=Weight)
+        crossing = values.get("crossing") and read_block(values["crossing"])
+        return cls(**values | {"kinds": tuple(map(_read_layer, values["kinds"])), "crossing": crossing})
 
-        def typed(values: dict[str, Any], **lists: Any) -> dict[str, Any]:
-            sizes = ("before", "kept", "scratch", "passing", "scores_kept", "scores_scratch")
-            values = {name: Size(*value) if name in sizes else frozen(value) for name, value in values.items()}
-            return values | {name: tuple(kind(*each) for each in values[name]) for name, kind in lists.items()}
 
-        values = typed(json.loads(text), outer=Weight)
-        kinds = (typed(each, weights=Weight, attention=Attention, norms=Norm, inputs=Input) for each in values["kinds"])
-        values["kinds"] = tuple(Layer(**each) for each in kinds)
-        return cls(**values)
+def as_json(record: Any) -> str:
+    """Of one of these dataclasses, with a weight or a figure to a line."""
+
+    def lines(record: Any, indent: str) -> str:
+        def text(value: Any) -> str:
+            if isinstance(value, Layer | Block):
+                return lines(value, indent + "  ")
+            if type(value) is tuple and value and not isinstance(value[0], int | str):
+                return "[" + ",".join(f"\n{indent}  {text(each)}" for each in value) + "]"
+            return json.dumps(astuple(value) if isinstance(value, Weight) else value)
+
+        given = (each.name for each in fields(record) if getattr(record, each.name) != each.default)
+        return "{" + ",".join(f'\n{indent} "{name}": {text(getattr(record, name))}' for name in given) + "}"
+
+    return lines(record, "") + "\n"
+
+
+def read_fields(values: dict[str, Any], **lists: Any) -> dict[str, Any]:
+    """`lists`: the class of each field's entries."""
+
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    sizes = ("before", "kept", "scratch", "passing", "scores_kept", "scores_scratch")
+    values = {name: Size(*value) if name in sizes else frozen(value) for name, value in values.items()}
+    return values | {name: tuple(kind(*each) for each in values[name]) for name, kind in lists.items()}
+
+
+def _read_layer(values: dict[str, Any]) -> Layer:
+    return Layer(**read_fields(values, weights=Weight, attention=Attention, norms=Norm, inputs=Input))
+
+
+def read_block(values: dict[str, Any]) -> Block:
+    return Block(**read_fields(values) | {"layer": _read_layer(values["layer"])})
 
 
 def file_name(config: dict[str, Any]) -> str:
@@ -206,32 +251,40 @@ def file_name(config: dict[str, Any]) -> str:
     return f"{family}-{digest[:12]}.json"
 
 
-_known: dict[str, Anatomy] = {}
+_known: dict[str, Any] = {}
 
 
 def surveyed(config: dict[str, Any]) -> Anatomy:
     """Of the model whose config.json has these values. It is built only if it is neither shipped nor in the cache."""
-    name = file_name(config)
+
+    def build() -> str:
+        return pkgutil.resolve_name("alignment.models.survey:survey")(config).to_json()
+
+    return remembered("anatomy", file_name(config), Anatomy.from_json, build)
+
+
+def remembered(folder: str, name: str, read: Callable[[str], _Found], build: Callable[[], str]) -> _Found:
+    """What `build` writes, from the file of this name that is shipped or cached in `folder`, if there is one."""
     if name not in _known:
-        _known[name] = _stored(shipped("recipes") / "anatomy" / name) or _cached(name, config)
+        _known[name] = _stored(shipped("recipes") / folder / name, read) or _cached(folder, name, read, build)
     return _known[name]
 
 
-def _stored(file: Path) -> Anatomy | None:
+def _stored(file: Path, read: Callable[[str], _Found]) -> _Found | None:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        return Anatomy.from_json(file.read_text())
+        return read(file.read_text())
     return None
 
 
-def _cached(name: str, config: dict[str, Any]) -> Anatomy:
-    file = cache_dir("anatomy") / _loader_version() / name
-    if found := _stored(file):
+def _cached(folder: str, name: str, read: Callable[[str], _Found], build: Callable[[], str]) -> _Found:
+    file = cache_dir(folder) / _loader_version() / name
+    if found := _stored(file, read):
         return found
-    text = pkgutil.resolve_name("alignment.models.survey:survey")(config).to_json()
+    text = build()
     with contextlib.suppress(OSError):  # Without a cache the next plan only takes as long as this one.
         file.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(file, text)
-    return Anatomy.from_json(text)
+    return read(text)
 
 
 @functools.cache

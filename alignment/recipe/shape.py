@@ -92,6 +92,15 @@ def _anatomy(*fields: Any) -> Anatomy:
     return surveyed(config_of(Shape(*fields)))
 
 
+def is_shipped(shape: Shape) -> bool:
+    return shape.config in _shipped_names()
+
+
+def sees_images(shape: Shape) -> bool:
+    has_towers = any(each.role == "idle" for each in anatomy_of(shape).outer)
+    return has_towers and any("vision" in name for name in config_of(shape))
+
+
 def count_parameters(shape: Shape) -> int:
     return anatomy_of(shape).dimensions["parameters"]
 

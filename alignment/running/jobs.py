@@ -22,7 +22,7 @@ from alignment.recipe.compose import Request
 from alignment.recipe.hardware_schema import Hardware
 from alignment.recipe.identity import experiment_id
 from alignment.recipe.schema import Recipe, listed
-from alignment.recipe.shape import anatomy_of
+from alignment.recipe.shape import anatomy_of, sees_images
 from alignment.running import launch
 from alignment.running.input_paths import contents, places, respelled, same_path
 from alignment.runs import Run
@@ -30,6 +30,17 @@ from alignment.specs import AUTO
 
 # The exit status of a run that saved and left because it was asked to: sysexits' "try again later".
 STOPPED = 75
+
+
+class UncountedImages(UserError):
+    """The prepared data has more images in a row, or larger ones, than the plan counted on."""
+
+    def __init__(self, keys: list[str]) -> None:
+        super().__init__(
+            "The data has images that the plan did not count, and other nodes may have begun by that plan. "
+            f"Add {' '.join(keys)}."
+        )
+        self.keys = keys
 
 
 def train(request: Request) -> int:
@@ -45,18 +56,53 @@ def carry_out(request: Request) -> tuple[Run, int]:
 
         # The plan so far rests on what that checkpoint's run says of it. An unfinished run may save again meanwhile.
         written(start)
-        run, recipe, plan = decide(request.adding(f"model.path={recipe.model.path}"))
+        run, recipe, plan = decide(request := request.adding(f"model.path={recipe.model.path}"))
     if recipe.hw.node_rank:
         # Node 0 writes the directory, and the ranks meet only after it has. It also reports how the run ended.
         if not run.model.is_dir():
             run.folder.mkdir(parents=True, exist_ok=True)
             launch.launch(run, plan, recipe.hw)
         return run, 0
-    print(plan_summary(recipe, plan), flush=True)
-    with open_run(run, recipe, plan) as needs_training:
+    with opened(request, run, recipe, plan, may_replan=plan.nodes == 1) as (run, recipe, plan, needs_training):
         if needs_training:
             _train_replanning(run, recipe, plan)
         return run, finish(run, recipe, plan)
+
+
+@contextlib.contextmanager
+def opened(
+    request: Request, run: Run, recipe: Recipe, plan: Plan, may_replan: bool = True
+) -> Iterator[tuple[Run, Recipe, Plan, bool]]:
+    """`open_run` for what `decide` gave. It decides again if the data has images that were not counted."""
+    print(plan_summary(recipe, plan), flush=True)
+    with contextlib.ExitStack() as stack:
+        try:
+            needs_training = stack.enter_context(open_run(run, recipe, plan))
+        except UncountedImages as error:
+            if not may_replan:
+                raise
+            print(f"The data has images that this plan did not count. Planning again with {' '.join(error.keys)}.")
+            run, recipe, plan = decide(request.adding(*error.keys))
+            print(plan_summary(recipe, plan), flush=True)
+            needs_training = stack.enter_context(open_run(run, recipe, plan))
+        yield run, recipe, plan, needs_training
+
+
+def with_images(request: Request) -> Request:
+    """With the images of its data counted, as far as that can be done before it is prepared."""
+    recipe = request.compose()
+    return request.adding(*_image_keys(recipe))
+
+
+def _image_keys(recipe: Recipe, run: Run | None = None) -> list[str]:
+    if not (recipe.model.shape and sees_images(recipe.model.shape)):
+        return []
+    from alignment.data.image_counts import as_keys, sampled_keys
+
+    if run and run.has_progress():  # Its rows are its own, and were counted when it began.
+        own = run.recipe().images
+        return as_keys(own.per_row, own.size) if own.per_row and own.size else []
+    return sampled_keys(recipe)
 
 
 def decide(request: Request) -> tuple[Run, Recipe, Plan]:
@@ -72,7 +118,7 @@ def decide(request: Request) -> tuple[Run, Recipe, Plan]:
         request = request.adding(f"output_dir={run.folder}")
         if not asked.model.shape.config and any(each.is_stack for each in anatomy_of(asked.model.shape).inner):
             request = request.adding("model.shape=null")
-    recipe, plan = choose(request.compose)
+    recipe, plan = choose(request.adding(*_image_keys(asked, run)).compose)
     if recipe.smoke:
         _check_benchmarks(recipe)
         return run, *_rehearse(recipe, plan)
@@ -174,6 +220,7 @@ def _check_reporters(recipe: Recipe) -> None:
 @contextlib.contextmanager
 def open_run(run: Run, recipe: Recipe, plan: Plan) -> Iterator[bool]:
     """Holds the directory, readies it, and records a failure in it. Yields whether there is training left to do."""
+    from alignment.data.image_counts import uncounted_keys
     from alignment.data.lengths import counted_lengths
     from alignment.data.report import summary_text
     from alignment.inputs import gather_inputs
@@ -184,6 +231,8 @@ def open_run(run: Run, recipe: Recipe, plan: Plan) -> Iterator[bool]:
     inputs = None
     if not run.has_progress():
         inputs = gather_inputs(recipe)
+        if keys := uncounted_keys(recipe, inputs.data):
+            raise UncountedImages(keys)
         deviations = examine_start(recipe, inputs)
         print(summary_text(inputs.data, inputs.chat, samples=0, rehearsal=recipe.smoke), flush=True)
         for line in check_rows(recipe, inputs.data.train) if recipe.is_online else []:
@@ -196,7 +245,7 @@ def open_run(run: Run, recipe: Recipe, plan: Plan) -> Iterator[bool]:
             print("Data      the run's own {train_rows:,} rows to train on".format(**run.record()["data"]), flush=True)
         else:
             # How many models train.keep_models=epoch puts on the disk may depend on the number of rows.
-            counted = with_lengths(recipe, plan, counted_lengths(inputs.data.train))
+            counted = with_lengths(recipe, plan, counted_lengths(inputs.data.train, inputs.data.summary.get("images")))
             run_setup.create(run, recipe, counted, inputs, deviations)
         if recipe.is_online and not recipe.smoke:
             pin_reward(run, recipe)

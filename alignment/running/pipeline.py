@@ -89,7 +89,7 @@ def preview(request: Request) -> int:
     runs, fits = requests(stages), True
     for name, stage in stages.items():
         with _at(name):
-            recipe, plan = choose(stage.ahead().compose)
+            recipe, plan = choose(jobs.with_images(stage.ahead()).compose)
         print(_summary(stage, recipe, plan) if plan.fits else f"{name} does not fit: {plan.refusal}")
         print(f"Command: {shlex.join(['alignment', *runs[name].arguments()])}\n")
         fits &= plan.fits

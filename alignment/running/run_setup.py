@@ -85,7 +85,7 @@ def set_out(run: Run, recipe: Recipe, plan: Plan) -> None:
     earlier = record.get("deviations", []) if checkpoint else []
     deviations = list(dict.fromkeys([*earlier, *plan.deviations]))
     write_atomically(run.recipe_file, to_yaml(dataclasses.replace(recipe, commits=record.get("commits", {}))))
-    plan = with_lengths(recipe, plan, counted_lengths(data.train))
+    plan = with_lengths(recipe, plan, counted_lengths(data.train, data.summary.get("images")))
     write_json(run.plan_file, with_new_tokens(recipe, plan, _new_ids(run, recipe)).to_dict())
     if recipe.published or record.get("published"):
         run.update(published=published.record(recipe))

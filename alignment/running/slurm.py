@@ -11,7 +11,7 @@ from alignment.planning.plan import Plan
 from alignment.planning.planner import choose
 from alignment.recipe.compose import Request
 from alignment.recipe.schema import Recipe
-from alignment.running.jobs import output_dir, placed
+from alignment.running.jobs import output_dir, placed, with_images
 from alignment.running.launch import DEFAULT_PORT
 from alignment.specs.registry import PLUGINS
 
@@ -80,7 +80,7 @@ _WARNING_SECONDS, _SECONDS_PER_GIB = 600, 2
 
 
 def cluster_plan(request: Request) -> tuple[Recipe, Plan]:
-    recipe, plan = choose(request.compose)
+    recipe, plan = choose(with_images(request).compose)
     if not plan.fits:
         raise UserError(plan.refusal)
     if recipe.hw.is_detected and plan.device == "cpu":

@@ -11,7 +11,6 @@ from datetime import timedelta
 
 from alignment import signals
 from alignment.errors import UserError
-from alignment.planning.display import plan_summary
 from alignment.recipe.compose import Request
 from alignment.running import jobs
 from alignment.runs import Run
@@ -65,9 +64,8 @@ def carry_out(request: Request) -> tuple[Run | None, int]:
             for pin in request.overrides:
                 if any(pin != own and pin.partition("=")[0] == own.partition("=")[0] for own in started):
                     raise UserError(f"{pin} disagrees with the launcher, which started {' '.join(started)}. Remove it.")
-            run, recipe, plan = jobs.decide(request.adding(*started))
-            print(plan_summary(recipe, plan), flush=True)
-            needs_training = stack.enter_context(jobs.open_run(run, recipe, plan))
+            request = request.adding(*started)
+            run, recipe, plan, needs_training = stack.enter_context(jobs.opened(request, *jobs.decide(request)))
             folder = str(run.folder)
         finally:
             store.set(key, json.dumps([folder, needs_training]))

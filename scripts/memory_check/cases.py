@@ -21,11 +21,14 @@ class Case:
     precision: str = "bf16"
     extra: tuple[str, ...] = ()
     layers: int | None = None  # In place of the model's own number.
+    filled: bool = False  # Whether the micro-batch is a token budget that short rows have filled with images.
 
     @property
     def id(self) -> str:
         parts = [self.stage, self.model, self.method, self.precision, f"{self.micro_batch}x{self.length}"]
-        return " ".join([*parts, *(["checkpointing"] if self.checkpointing else []), *self.extra])
+        return " ".join(
+            [*parts, *(["checkpointing"] if self.checkpointing else []), *["filled"] * self.filled, *self.extra]
+        )
 
     def overrides(self) -> list[str]:
         return [
@@ -33,7 +36,7 @@ class Case:
             f"method={self.method}",
             "hw=cpu",
             f"hw.precision={self.precision}",
-            f"hw.micro_batch={self.micro_batch}",
+            f"hw.micro_batch={'null' if self.filled else self.micro_batch}",
             f"hw.checkpointing={self.checkpointing}",
             f"train.max_length={self.length}",
             "train.max_prompt_length=null",
@@ -88,6 +91,43 @@ CURRENT = tuple(
     Case("dpo", model, method, 1, length, checkpointing)
     for model in CURRENT_MODELS
     for method, length, checkpointing in (("lora", 1024, False), ("qlora", 1024, True))
+)
+
+
+def _seeing(model: str, size: str, *methods: str) -> tuple[Case, ...]:
+    """A frozen tower, a trained connector, and a tower that trains by each method: whole only with checkpointing."""
+    shown = ("images.per_row=1", f"images.size=[{size}]")
+    connector, every = "images.train=[connector]", "images.train=[language,connector,tower]"
+    return (
+        Case("dpo", model, "lora", 1, 1536, checkpointing=True, extra=shown),
+        Case("sft", model, "full", 2, 1536, checkpointing=False, extra=(*shown, connector)),
+        *(
+            Case("dpo" if each == "lora" else "sft", model, each, 2, 1536, each == "full", extra=(*shown, every))
+            for each in methods
+        ),
+    )
+
+
+_OTTER = ("images.train=[language,connector]", "freeze.modules=[embed_tokens,lm_head]", "images.per_row=3")
+_UNSPLIT = ("images.processor.do_image_splitting=false", "images.per_row=1", "images.size=[640,480]")
+IMAGES = (
+    *_seeing("smolvlm_256m", "640,480", "lora", "full"),
+    *_seeing("idefics2_8b", "1024,768", "lora"),
+    *_seeing("idefics_9b", "640,480", "full"),
+    *_seeing("qwen3_vl_4b", "1024,768", "lora"),
+    *_seeing("qwen3_5_0_8b", "1024,768", "full"),
+    *_seeing("gemma3_4b", "640,480", "lora"),
+    *_seeing("gemma4_e2b", "640,480", "lora"),
+    Case("sft", "idefics_9b", "freeze", 4, 1024, checkpointing=True, extra=_OTTER),
+    Case("sft", "idefics_9b", "freeze", 2, 1024, checkpointing=False, extra=_OTTER),
+    Case("kto", "idefics_9b", "qlora", 4, 1024, True, extra=("images.train=[language,connector]",)),
+    Case("dpo", "idefics2_8b", "qlora", 2, 1024, True, extra=(*_UNSPLIT, "images.train=[language,connector,tower]")),
+    Case("reward", "smolvlm_256m", "freeze", 2, 1024, False, extra=(*_UNSPLIT, "images.train=[tower]")),
+    Case("sft", "smolvlm_256m", "lora", 2, 1024, checkpointing=False, extra=_UNSPLIT, filled=True),
+    Case("dpo", "smolvlm_256m", "full", 1, 1024, False, extra=(*_UNSPLIT, "images.train=[connector]"), filled=True),
+    Case(
+        "sft", "qwen3_vl_4b", "qlora", 2, 1024, True, extra=("images.per_row=1", "images.size=[512,512]"), filled=True
+    ),
 )
 MEASURED = (
     Case("sft", "smollm2_135m", "full", 4, 512, checkpointing=False, precision="fp32"),

@@ -14,10 +14,12 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_leaves
 
 from alignment.models import head, subset
-from alignment.models.architecture import attention_for, config_from, idle_weights, skeleton
+from alignment.models.architecture import attention_for, config_from, skeleton
 from alignment.models.dropout import disable_dropout
 from alignment.models.lora import new_adapter
+from alignment.models.parts import frozen_weights, train_parts
 from alignment.models.quantizing import quantize_stacks, quantized_weights, settled
+from alignment.models.route import Route
 from alignment.models.speed import accelerate_model, unwrap_adapter
 from alignment.models.split_linear import PackedMatrix, SplitLinear
 from alignment.models.tracing import RealIndices, give_fake_weights
@@ -34,6 +36,7 @@ from alignment.training.methods.galore import Galore
 from alignment.training.methods.mezo import AlongNoise
 from alignment.training.methods.noise import Noise
 from alignment.training.methods.perturbation import Perturber
+from scripts.memory_check import shown
 from scripts.memory_check.cases import Case
 from scripts.memory_check.live_tensors import LiveTensors
 
@@ -57,12 +60,17 @@ def trace(recipe: Recipe, step: Step) -> int:
     mask = torch.ones_like(ids)
     model = build(recipe, step)
     give_fake_weights(model)
-    accelerate_model(model, attention="sdpa")
+    if step.seen:
+        shown.show_images(recipe, step, model, ids)
+    if step.anatomy.crossing:
+        unwrap_adapter(model).chosen_route = Route(head="logits")
+    else:
+        accelerate_model(model, attention="sdpa")
     if recipe.stage != "reward":
         head.install_head(unwrap_adapter(model))
     forward = torch.autocast("cpu", torch.bfloat16, enabled=step.autocast)(model.forward)
     take_step = _forward_step if step.perturbation else _backward_step
-    with RealIndices(), mock.patch.object(head, "CPU_BLOCK_WORDS", step.shape.vocab_size):
+    with RealIndices(), shown.fakes_are_equal(), mock.patch.object(head, "CPU_BLOCK_WORDS", step.shape.vocab_size):
         return take_step(recipe, step, model, lambda: _loss(recipe.stage, forward, ids, mask))
 
 
@@ -132,7 +140,8 @@ def build(recipe: Recipe, step: Step) -> torch.nn.Module:
     config.get_text_config().pad_token_id = 0
     model = skeleton(config, recipe.stage_spec.is_scorer, dtype=dtype, attn_implementation=attention_for(config))
     disable_dropout(model)
-    for name in idle_weights(model):
+    train_parts(model, recipe.images.parts)
+    for name in frozen_weights(model):
         model.get_parameter(name).requires_grad_(False)
     new_ids = [1, 2] if step.token_rows else []
     with torch.device("meta"):
@@ -146,7 +155,8 @@ def build(recipe: Recipe, step: Step) -> torch.nn.Module:
             for weight in (each for each in model.parameters() if each.requires_grad):
                 weight.data = weight.data.to(_DTYPES[step.adapter])
         if step.subset:
-            subset.freeze_the_rest(model, recipe)
+            if recipe.method_spec.trains_chosen:
+                subset.freeze_the_rest(model, recipe)
             subset.train_token_rows(model, new_ids)
             subset.hold_in_two_dtypes(model, dtype, None, wide_norms=False)
             model.disable_input_require_grads()

@@ -51,6 +51,10 @@ PARAMETERS = {
     "olmo3_7b": 7_298_011_136,
     "olmo3_32b": 32_233_522_176,
     "phi4": 14_659_507_200,
+    "smolvlm_256m": 256_484_928,
+    "qwen3_vl_4b": 4_437_815_808,
+    "idefics2_8b": 8_402_768_112,  # Like the next, as PEFT prints it in public logs, less the adapter.
+    "idefics_9b": 8_929_679_632,
 }
 
 

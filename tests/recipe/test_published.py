@@ -68,6 +68,8 @@ openr1-distill-7b                sft    full  128  4e-5    cosine_with_min_lr 0.
 rlhflow-llama3-8b-rm             reward full  ?    2e-6    cosine   0.03 1      4096 -    -    paged   -
 mezo-opt-full                    sft    mezo  16   1e-7    constant 0    20000  2048 -    -    sgd     -
 mezo-opt-lora                    sft    mezo  16   5e-5    constant 0    20000  2048 -    -    sgd     8/16/0/2
+idefics2-8b-dpo-rlaif-v          dpo    lora  64   ?       ?        ?    1      ?    ?    ?    adamw   16/16/0/0
+otter-idefics-9b                 sft    freeze ?   1e-5    cosine   0.01 9      ?    -    -    adamw   -
 """
 ROWS = {line.split()[0]: line.split()[1:] for line in PUBLISHED.strip().splitlines()}
 ZEPHYR = "zephyr-beta-dpo-handbook-2024"
@@ -117,14 +119,14 @@ def test_composed_values_are_the_published_ones(name):
         "train.max_prompt_length": train.max_prompt_length or "-",
         "loss.beta": "-" if recipe.stage in ("sft", "reward") else recipe.loss.beta,
         "train.optimizer": train.optimizer.replace("paged_adamw_32bit", "paged"),
-        "lora": f"{lora.r}/{lora.alpha:g}/{lora.dropout:g}/{len(lora.targets)}" if recipe.uses_adapter else "-",
+        "lora": f"{lora.r}/{lora.alpha:g}/{lora.dropout:g}/{len(lora.targets or [])}" if recipe.uses_adapter else "-",
     }
     for (key, value), wanted in zip(ours.items(), ROWS[name], strict=True):
         assert (key in overlay.ours) == (wanted == "?"), key
         assert wanted == "?" or value == (wanted if isinstance(value, str) else float(wanted)), key
     if recipe.stage == "sft":
-        assert train.packing != name.startswith(("tulu", "olmo", "mezo", "openr1"))
-        assert train.assistant_only == name.startswith(("tulu", "olmo", "mezo", "smollm3"))
+        assert train.packing != name.startswith(("tulu", "olmo", "mezo", "openr1", "otter"))
+        assert train.assistant_only == name.startswith(("tulu", "olmo", "mezo", "smollm3", "otter"))
     if recipe.stage == "dpo":
         normed = name.startswith(("tulu", "olmo"))
         assert recipe.loss.type == ("apo_zero" if name.endswith("apo") else "sigmoid_norm" if normed else "sigmoid")
@@ -136,7 +138,7 @@ def test_composed_values_are_the_published_ones(name):
 
 @pytest.mark.parametrize("name", ROWS)
 def test_the_facts_agree(name):
-    if not (facts := _facts()):
+    if not (facts := _facts()) or name.startswith("otter"):
         pytest.skip("the published facts are not here")
     source = facts["stackllama-ppo"]
     facts = facts | {"stackllama-rl": source | {"global_batch": source["ppo"]["rollout_batch"] * source["gpus"]}}
@@ -147,11 +149,14 @@ def test_the_facts_agree(name):
             silent = fact[key] is None
             assert f"train.{key}" in overlay.ours if silent else getattr(recipe.train, key) == fact[key], key
     for key, value in (fact.get("lora") or {}).items():
-        assert value is None or isinstance(value, str) or getattr(recipe.lora, key) == value, key
+        if key == "trainable_parameters":
+            assert choose(request(name, "hw=a100_80g").compose)[1].trainable_parameters == value
+        else:
+            assert value is None or isinstance(value, str) or getattr(recipe.lora, key) == value, key
     for key, value in fact.get("loss", {}).items():
         key = {"lambda": "beta", "nll_covers_prompt": "nll_on_prompt"}.get(key, key)
         if key in ("beta", "desirable_weight", "undesirable_weight", "gamma_beta_ratio", "nll_on_prompt"):
-            assert getattr(recipe.loss, key) == value, key
+            assert f"loss.{key}" in overlay.ours if value is None else getattr(recipe.loss, key) == value, key
     assert "gamma" not in fact.get("loss", {}) or gamma(recipe.loss) == pytest.approx(fact["loss"]["gamma"])
     assert "eps" not in fact or recipe.mezo.eps == fact["eps"]
     if isinstance(schedule := fact.get("schedule"), dict) and "min_lr_rate" in schedule:
