@@ -1,12 +1,19 @@
 """Which examples are held out together because they show the same image."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 Shown = dict[int, tuple[int, ...]]  # For each example that has images, their codes in order.
 
 
-def groups(shown: Shown) -> dict[int, int]:
-    """For each example, one image that names its group. Empty where that would make a single group of them all."""
+def groups(shown: Shown, topics: Sequence[int] = ()) -> dict[int, int]:
+    """For each example, one image that names its group. Empty where that would make a single group of them all.
+
+    Cuts of a conversation that opens without an image stay together too, since its topic links them as an image does.
+    """
+    openings = {topics[example] for example in shown if topics}
+    openings &= {topic for example, topic in enumerate(topics) if example not in shown}
+    shown = shown | {at: (*shown.get(at, ()), topic) for at, topic in enumerate(topics) if topic in openings}
     linked = _linked(shown)
     # An image that many rows show, such as an example in the system turn, would link most of them.
     if linked and 2 * max(Counter(linked.values()).values()) <= len(shown):

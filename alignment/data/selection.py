@@ -98,7 +98,7 @@ class Catalog:
         free = ~np.isin(sources, [*with_own_eval, *np.unique(sources[own])])
         if shared := int(np.isin(topics[own], topics[~own & ~free]).sum()):
             self.ledger.note("A prompt of the source's own held-out split also opens a training row", shared)
-        for example, code in image_groups.groups(self.images).items():
+        for example, code in image_groups.groups(self.images, self.topics).items():
             topics[example] = _hash(str(self.recipe.train.seed).encode(), str(code).encode())
         wanted = data.eval_rows
         if wanted is not None and wanted > free.sum() // 2 > 0:

@@ -26,6 +26,7 @@ from alignment.judging.prompts import Pictures, Prompt
 from alignment.judging.specs import Commits, Network, find_network
 from alignment.models.architecture import attention_for, auto_class
 from alignment.models.attention_kernels import without_cudnn
+from alignment.models.cross_attention import serve_text
 from alignment.models.loading import DTYPES, load_config, load_start
 from alignment.models.self_check import Harness, choose_route, rounds_coarsely
 from alignment.models.shared_prefix import obstacle
@@ -162,7 +163,7 @@ class NetworkScorer:
         check_report(model, report, origin.base)
         if missing := sorted(report["missing_keys"]):
             raise UserError(f"{self.name} has no weights for {missing[0]}, so its scores would be random.")
-        return model
+        return serve_text(model)
 
     def score(self, prompts: list[Prompt], replies: list[str]) -> list[float]:
         read = self._conversations if self.tokenizer.chat_template else self._texts

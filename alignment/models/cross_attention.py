@@ -32,9 +32,14 @@ def _with_unseen_image(backbone: Any, args: tuple[Any, ...], kwargs: dict[str, A
         return args, kwargs | {"image_encoder_embeddings": None}
     if ids is None or kwargs.get(_MASK) is not None:
         return None
-    nothing = torch.zeros(len(ids), 1, backbone.config.vision_config.embed_dim, dtype=backbone.dtype, device=ids.device)
-    unseen = {_FEATURES: nothing, _MASK: torch.zeros(*ids.shape, 1, dtype=torch.bool, device=ids.device)}
-    return args, kwargs | {"pixel_values": None, "image_encoder_embeddings": None} | unseen
+    nothing = torch.zeros(1, backbone.config.vision_config.embed_dim, dtype=backbone.dtype, device=ids.device)
+    return args, kwargs | {"pixel_values": None, "image_encoder_embeddings": None} | unseen_image(ids, nothing)
+
+
+def unseen_image(ids: Tensor, image: Tensor) -> dict[str, Tensor]:
+    """The arguments for rows that have this image, and whose tokens do not attend to it."""
+    mask = torch.zeros(*ids.shape, 1, dtype=torch.bool, device=ids.device)
+    return {_FEATURES: image.repeat(len(ids), 1, 1), _MASK: mask}
 
 
 def resampled(backbone: Any, pixels: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ The backbone's forward pass looks each code's image up, and hands its own pass t
 does so in whatever layout it is called with, so the fast path, packing and TRL's losses know nothing of images.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -51,13 +52,14 @@ def see_images(
         # Sampling is given real ids, and a look at them would make a GPU wait at every token.
         if input_ids is None or kwargs.get("cache") is not None or kwargs.get("pixel_values") is not None:
             return own_forward(input_ids, *args, **kwargs)
-        given, blanks = eyes.arguments(input_ids, kwargs)
-        output = own_forward(given.pop("input_ids"), *args, **kwargs | given)
-        if blanks and torch.is_grad_enabled():
-            states = output.last_hidden_state
-            nothing = sum(level[:0].sum().to(states) for blank in blanks for level in blank.levels)
-            output["last_hidden_state"] = states + nothing
-        return output
+        given, trained = eyes.arguments(input_ids, kwargs)
+        with contextlib.ExitStack() as stack:
+            if trained:
+                # Adding nothing takes the backward pass through the same layers on every rank, with or without images.
+                nothing = sum(level[:0].sum() for level in trained)
+                add = backbone.get_input_embeddings().register_forward_hook
+                stack.enter_context(add(lambda table, ids, output: output + nothing.to(output)))
+            return own_forward(given.pop("input_ids"), *args, **kwargs | given)
 
     backbone.forward = forward
 
@@ -71,12 +73,14 @@ class Eyes:
         self.vision, self.encoder = vision, encoder
         self._backbone, self._crosses = backbone_of(model), cross_attention.cross_attends(model)
 
-    def arguments(self, coded: Tensor, kwargs: dict[str, Any]) -> tuple[dict[str, Any], list[Features]]:
-        """What the backbone takes for these ids, and the features of any blank images."""
+    def arguments(self, coded: Tensor, kwargs: dict[str, Any]) -> tuple[dict[str, Any], list[Tensor]]:
+        """What the backbone takes for these ids, and the features that lead to a trained weight, blank ones too."""
         codes = coded.cpu().numpy()
         features, blanks = self.encoder(list(dict.fromkeys(codes[is_code(codes)].tolist())), coded.device)
+        trained = [level for each in (*features.values(), *blanks) for level in each.levels if level.requires_grad]
         if not features:
-            return {"input_ids": coded}, blanks
+            unseen = cross_attention.unseen_image(coded, blanks[0].levels[0]) if self._crosses and blanks else {}
+            return {"input_ids": coded, **unseen}, trained
         given = self._with_images(coded, codes, features)
         attention = kwargs.get("segment_attention")
         if attention is not None and self.vision.type_key:
@@ -84,7 +88,7 @@ class Eyes:
         if GRID in given:
             paths = attention.layout.paths if attention else _rows(coded, kwargs.get("attention_mask"))
             given["position_ids"] = self._positions(codes, features, paths).to(coded.device)
-        return given, blanks
+        return given, trained
 
     @torch.no_grad()
     def generation_inputs(self, coded: Tensor, attention_mask: Tensor) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from alignment.data.lengths import counted_lengths
 from alignment.data.prepare import open_prepared
 from alignment.data.validation_rows import check_plan
 from alignment.errors import UserError
-from alignment.files import building, write_atomically
+from alignment.files import building, remove_folder, write_atomically
 from alignment.inputs import Inputs
 from alignment.planning.new_tokens import with_new_tokens
 from alignment.planning.plan import Plan
@@ -35,6 +35,7 @@ def create(run: Run, recipe: Recipe, plan: Plan, inputs: Inputs, deviations: Seq
     _check_disk(run, plan.disk_gib)
     if given_rows.were_given(recipe.data.path):
         given_rows.keep_private(run.folder)
+    remove_folder(run.image_cache)  # The folder may have held a run of another model that took no step.
     with building(run.data) as folder:
         copy_prepared(inputs.data.folder, folder)
     with building(run.tokenizer) as folder:

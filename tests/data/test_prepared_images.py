@@ -166,3 +166,9 @@ def test_a_run_holds_its_images_and_refuses_changed_ones(lab, seer, tmp_path, ca
     again(home)
     assert "Image files that are gone: 1. The run goes on" in capsys.readouterr().out
     assert stored_inputs(run).data.images.content(A) == FILES["a"]
+
+
+def test_cuts_of_a_conversation_that_opens_without_an_image_stay_together():
+    # The first is the second before its image came.
+    groups = image_groups.groups({1: (-5,), 2: (-6,), 3: (-7,), 4: (-5,), 5: (-8,), 6: (-9,)}, [1, 1, 2, 3, 4, 5, 6, 7])
+    assert groups[0] == groups[1] == groups[4] != groups[2] and 7 not in groups

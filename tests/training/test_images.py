@@ -211,6 +211,9 @@ def test_two_ranks_agree_with_one_when_one_alone_has_an_image(lab_of, seeing, sh
         ("sft", "method=full", "images.train=[connector]", f"model.path={seeing('gemma4_26b_a4b')}"),
         ("dpo", "method=qlora", "images.train=[language,connector]", f"model.path={seeing('idefics2_8b')}"),
     ]
+    # Its markers are known, so nothing but an image takes the backward pass into its language model.
+    cases += [("sft", "method=full", "images.train=[connector]", f"model.path={seeing('gemma3_4b')}")]
+    cases += [("sft", "method=lora", "images.train=[tower]", f"model.path={seeing('idefics_9b')}")]
     runs = launched(lab, ("hw.devices=2", f"hw.sharding={sharding}", "hw.micro_batch=2"), cases)
     for run, (stage, *case) in zip(runs, cases, strict=True):
         assert_same(run, alone(lab, stage, *case, "hw.micro_batch=4"))
@@ -285,6 +288,27 @@ def test_how_often_an_image_is_encoded(lab_of, monkeypatch, parts, times):
     settings = f"images.train=[{parts}]", f"images.max_side={500 + len(parts)}"  # Which no cached reference has.
     run = lab_of("smolvlm_256m").train("dpo", *settings, "train.epochs=2", "hw.micro_batch=2")
     assert {seen.count(mark.code) for mark in stored_inputs(run).data.images.marks()} == {times}
+
+
+@slow
+def test_a_new_run_in_the_same_folder_finds_no_features_of_the_last(lab_of):
+    (run := (lab := lab_of("smolvlm_256m")).opened("dpo", name="same")).image_cache.mkdir()
+    lab.opened("dpo", "train.lr=1e-5", name="same")
+    assert not run.image_cache.exists()
+
+
+@slow
+def test_a_reward_model_of_otters_kind_judges_text(lab_of, pairs):
+    lab = lab_of("idefics_9b", 4)
+    export(lab.train("reward"), judge := lab.folder / "judge")
+    settings = f"eval.judge={judge}", "eval.enabled=true", "eval.samples=1", "eval.max_new_tokens=2"
+    run = lab.train("sft", f"data.path={pairs}", "data.eval_fraction=0.3", *settings)
+    assert json.loads(run.eval_file.read_text())["judge"]
+
+
+def test_targets_that_leave_a_part_without_an_adapter_are_refused(lab_of):
+    with pytest.raises(UserError, match="connector"):
+        lab_of("smolvlm_256m").opened("sft", "images.train=[language,connector]", "lora.targets=[q_proj]")
 
 
 def test_a_part_that_no_image_reaches_is_refused(lab_of, pairs):

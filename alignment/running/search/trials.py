@@ -71,6 +71,7 @@ def carry_out(request: Request, folder: Folder, ledger: Ledger, number: int, stu
     else:
         _complete(trial, watched)
     folder.write(ledger)
+    remove_folder(run.image_cache)
     if trial.state == "pruned":
         remove_folder(run.checkpoints)
     return 0
