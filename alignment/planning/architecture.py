@@ -18,7 +18,7 @@ def check(recipe: Recipe) -> None:
     earlier_run.quantization(recipe)
     images.check(recipe)
     if recipe.uses_adapter:
-        adapted_weights(recipe, earlier_run.adaptable(recipe))
+        images.check_adapters(recipe, adapted_weights(recipe, earlier_run.adaptable(recipe)))
 
 
 def deviations(recipe: Recipe) -> list[str]:

@@ -12,7 +12,7 @@ from alignment.recipe.image_schema import CONNECTOR, LANGUAGE, TOWER
 from alignment.recipe.processors import SIDES, Look, Pixels, processor_of
 from alignment.recipe.schema import Recipe
 from alignment.recipe.shape import anatomy_of, sees_images
-from alignment.recipe.sight import UNIT, sight_of
+from alignment.recipe.sight import UNIT, WHOLE, sight_of
 
 _SMALLEST_USEFUL_SIDE = 224
 _SPLITTING = "do_image_splitting"
@@ -88,6 +88,26 @@ def check(recipe: Recipe) -> None:
                 f"This model's processor makes at least {fewest:,} tokens of an image, which leaves no room for text "
                 f"in {key}={room}. {_cure(recipe)}"
             )
+
+
+def check_adapters(recipe: Recipe, chosen: list[str]) -> None:
+    """Refuses a `lora.targets` under which a part in `images.train` would stay as it is."""
+    assert recipe.model.shape is not None
+    anatomy, parts = anatomy_of(recipe.model.shape), parts_of(recipe)
+    seeing = seeing_weights(anatomy, parts)
+    part_of = {each.name: each.role for each in seeing}
+    trained = {part_of.get(name, LANGUAGE) for name in chosen} | {each.role for each in seeing if each.lora == WHOLE}
+    for part in (part for part in parts.names if part not in trained):
+        own = (name.split(".")[-2] for name in adaptable(anatomy, parts) if part_of.get(name, LANGUAGE) == part)
+        cure = (
+            f"Add some of {endings} to lora.targets"
+            if (endings := ", ".join(dict.fromkeys(own)))
+            else "Use method=full"
+        )
+        raise UserError(
+            f"images.train has `{part}`, but no layer of that part gets an adapter, so it would not train. {cure}, "
+            "or remove the part."
+        )
 
 
 def _cure(recipe: Recipe) -> str:

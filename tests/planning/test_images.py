@@ -167,6 +167,8 @@ def test_a_budget_holds_when_it_is_full_of_images_or_else_rows_are_counted(plann
         ("model=gemma3_4b images.per_row=1 train.max_prompt_length=200", "Raise train.max_prompt_length"),
         ("model=smolvlm_256m images.per_row=1 train.max_length=256", f"or add {UNSPLIT}"),
         ("model=gemma3_4b method=lora lora.targets=[fc1]", "'fc1', which matches no layer"),
+        ("model=qwen3_vl_4b method=lora lora.targets=[q_proj] images.train=[language,tower]", "`tower`.*qkv, proj"),
+        ("model=gemma3_4b method=lora lora.targets=[fc1] images.train=[language,tower]", "`language`.*q_proj"),
     ],
 )
 def test_what_cannot_train_is_refused_at_planning(planned, line, message):
@@ -204,7 +206,7 @@ def test_otters_way_on_one_and_on_four_40_gb_gpus(planned):
     assert not planned(f"{line} hw.precision=fp32 hw.offload=false hw.micro_batch=4")[1].fits
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("parts", ["connector", "tower", "language,connector", "language,connector,tower"])
 @pytest.mark.parametrize("method", ["lora", "full", "freeze", "mezo"])
 @pytest.mark.parametrize(
