@@ -32,7 +32,7 @@ class Vision:
         # What a template writes for an image, and the processor replaces. Idefics 1 takes images between its texts.
         self.placeholder: str = getattr(processor, "image_token", "")
         # The markers that the processor leaves to the template.
-        self.around: tuple[str, str] = tuple(getattr(processor, f"vision_{e}_token", "") for e in ("start", "end"))
+        self.around = (getattr(processor, "vision_start_token", ""), getattr(processor, "vision_end_token", ""))
         self.fingerprint: str = fingerprint([files, max_side, version("transformers"), version("pillow")]).hex()
         self._by_size: dict[tuple[int, int], str] = {}
         self._by_layout: dict[Hashable, str] = {}
