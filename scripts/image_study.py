@@ -85,7 +85,7 @@ def learning(out: Path, settings: list[str]) -> dict[str, Any]:
 
     run, export = out / "dpo", out / "export"
     results = {"own images": evaluation(out / "own.json", run, "dpo", *settings, f"output_dir={run}")}
-    shuffled = [f"data.eval_path={out / 'data' / 'shuffled.jsonl'}", "eval.samples=0"]
+    shuffled = [f"data.path={out / 'data' / 'shuffled.jsonl'}", "eval.samples=0"]
     results["shuffled images"] = evaluation(out / "shuffled.json", run, "eval", str(run), *shuffled)
     if not export.exists():
         alignment.export(run, export)
