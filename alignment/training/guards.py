@@ -11,6 +11,7 @@ from alignment.errors import RunFailed
 from alignment.models.self_check import rounds_coarsely
 from alignment.models.sharded import full_shape, trainable, whole
 from alignment.models.value import policy_weights
+from alignment.recipe.image_schema import LANGUAGE
 from alignment.training.trainer import StepTrainer
 
 # A loss scaler starts at 2**16 and halves at each overflow, so more skips than this in a row are not its doing.
@@ -49,11 +50,12 @@ class Guards(TrainerCallback):
         if step == 1 and self.trainer.uses_reference:
             self._check_reference(logs)
         if not skipped and logs["learning_rate"] > 0:
-            idle = online and logs.get("grad_norm") == 0
+            # A step without images gives a connector or a tower no gradient.
+            idle = (online or LANGUAGE not in self.trainer.recipe.images.parts) and logs.get("grad_norm") == 0
             self.idle_steps += idle
             self.updates += not idle
         # An online stage has a guard of its own for a reward that never varies.
-        ended = step == self.trainer.last_step and (self.updates or not self.idle_steps)
+        ended = step == self.trainer.last_step and (self.updates or not self.idle_steps or not online)
         if self.before and (self.updates >= STEPS_TO_MOVE or ended):
             self._check_moved(step)
 
@@ -103,6 +105,8 @@ class Guards(TrainerCallback):
         pairs = list(zip(self.before, self._sample(), strict=True))
         if all(torch.allclose(old, new, rtol=0, atol=_LEAST_MOVE) for old, new in pairs):
             idle = "Every step was skipped or had a learning rate of 0: train for longer."
+            if self.idle_steps and not self.updates:
+                idle = "No step had a gradient: train for longer, on rows with images, or add language to images.train."
             cure = "Raise train.lr." if self.updates else idle
             raise RunFailed(f"The weights have not moved in {step} step(s). {cure}")
         # A gradient takes about half of the weights away from 0, and decay none.

@@ -8,16 +8,18 @@ import pytest
 import torch
 import transformers
 
-from alignment.errors import UserError
+from alignment.errors import RunFailed, UserError
 from alignment.inputs import stored_inputs
 from alignment.models import image_features
 from alignment.models.architecture import auto_class
 from alignment.models.cross_attention import serve_text
 from alignment.models.parts import parts_of
 from alignment.models.scoring import Answer
+from alignment.recipe.schema import Train
 from alignment.results.export import export
 from alignment.results.policy import Policy
 from alignment.running.worker import work
+from alignment.training.batching import Schedule
 from tests.models.test_multimodal import stop_after_one_step
 from tests.stand_in_gpu import A100, T4, as_gpu
 from tests.support import STAGES, Lab, distance, weights_of
@@ -213,7 +215,8 @@ def test_two_ranks_agree_with_one_when_one_alone_has_an_image(lab_of, seeing, sh
     ]
     # Its markers are known, so nothing but an image takes the backward pass into its language model.
     cases += [("sft", "method=full", "images.train=[connector]", f"model.path={seeing('gemma3_4b')}")]
-    cases += [("sft", "method=lora", "images.train=[tower]", f"model.path={seeing('idefics_9b')}")]
+    full = write_image_pairs(lab.folder / "full.jsonl", [1] * 11)  # Its lone last row leaves a rank a filler.
+    cases += [("sft", "method=lora", "images.train=[tower]", f"model.path={seeing('idefics_9b')}", f"data.path={full}")]
     runs = launched(lab, ("hw.devices=2", f"hw.sharding={sharding}", "hw.micro_batch=2"), cases)
     for run, (stage, *case) in zip(runs, cases, strict=True):
         assert_same(run, alone(lab, stage, *case, "hw.micro_batch=4"))
@@ -304,6 +307,16 @@ def test_a_reward_model_of_otters_kind_judges_text(lab_of, pairs):
     settings = f"eval.judge={judge}", "eval.enabled=true", "eval.samples=1", "eval.max_new_tokens=2"
     run = lab.train("sft", f"data.path={pairs}", "data.eval_fraction=0.3", *settings)
     assert json.loads(run.eval_file.read_text())["judge"]
+
+
+@slow
+def test_steps_without_images_are_no_stall_where_the_language_model_is_frozen(lab_of):
+    order = Schedule(8, Train(global_batch=1))
+    lab = lab_of("gemma3_4b", [int(row == order.rows_of(5)[0]) for row in range(8)])
+    settings = "method=full", "images.train=[connector]", "train.global_batch=1"
+    assert [bool(line["grad_norm"]) for line in lab.train("sft", *settings).metrics()] == [n == 5 for n in range(8)]
+    with pytest.raises(RunFailed, match="No step had a gradient"):
+        lab.train("sft", *settings, "train.max_steps=4")
 
 
 def test_targets_that_leave_a_part_without_an_adapter_are_refused(lab_of):
