@@ -61,3 +61,11 @@ def test_a_later_stage_keeps_the_processors_settings(lab, seeing, method):
     later = stored_inputs(lab.train("dpo", f"model.path={first.folder}", *data))
     assert later.chat.vision.ids(96, 32) == stored_inputs(first).chat.vision.ids(96, 32)
     assert later.chat.vision.ids(96, 32).count(later.chat.vision.token_id) == 4
+
+
+@pytest.mark.slow
+def test_the_published_idefics2_run_is_rehearsed(tmp_path):
+    overrides = ["published=idefics2-8b-dpo-rlaif-v", "smoke=true", f"output_dir={tmp_path / 'run'}"]
+    run, status = jobs.carry_out(Request("dpo", overrides))
+    assert status == 0 and run.record()["status"] == "finished"
+    assert run.origin().config["model_type"] == "idefics2" and run.record()["data"]["images"]["count"] == 48
