@@ -26,7 +26,6 @@ from alignment.recipe.rewards import SHIPPED
 from alignment.user_code import import_source
 
 _SHIPPED_MODULE = SHIPPED["answer"].partition(":")[0]
-_IMAGE_NAMES = ("images", "image")
 _ROWS_WITH_IMAGES = 16  # In one call, so that few images are in memory.
 _NOT_THE_USERS = (str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib")), "<")
 
@@ -83,9 +82,8 @@ class FunctionScorer:
     @property
     def blindness(self) -> str | None:
         """Once it has scored: why its scores may owe nothing to the images. A shipped one has the gold answer."""
-        if self._witness.wants_turns or self._taken.keys() & set(_IMAGE_NAMES) or self._is_shipped:
-            return None
-        return "names no argument `images`"
+        has_looked = self._witness.wants_turns or self._witness.read_images
+        return None if has_looked or self._is_shipped else "never read its argument `images`"
 
     @property
     def _is_shipped(self) -> bool:
@@ -147,11 +145,12 @@ class FunctionScorer:
                 others = offered[name] if has_gold and name in gold.NAMES else [None] * len(prompts)
                 offered[name] = [each.columns.get(column, other) for each, other in zip(prompts, others, strict=True)]
         if sees:
-            offered["images"] = [[prompt.picture(mark) for mark in prompt.marks] for prompt in prompts]
-            offered["image"] = [own[0] if own else None for own in offered["images"]]
+            pictures = [[prompt.picture(mark) for mark in prompt.marks] for prompt in prompts]
+            offered["images"] = self._witness.images(pictures)
+            offered["image"] = self._witness.images([own[0] if own else None for own in pictures])
         offered["messages"] = [copy.deepcopy(prompt.readable_turns) for prompt in prompts]
         if self._witness.wants_turns and sees:
-            offered["prompts"] = list(map(_in_parts, prompts, offered["images"]))
+            offered["prompts"] = list(map(_in_parts, prompts, pictures))
         elif self._witness.wants_turns:
             offered["prompts"] = [copy.deepcopy(prompt.turns) for prompt in prompts]
         if self._witness.wants_turns:

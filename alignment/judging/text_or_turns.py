@@ -15,6 +15,12 @@ class WantsTurns(BaseException):
 class Witness:
     def __init__(self) -> None:
         self.wants_turns = False  # Holds also where the function has caught the exception.
+        self.read_images = False  # A signature with **kwargs does not say that either.
+
+    def images(self, rows: list[Any]) -> list[Any]:
+        watched = _Images(rows)
+        watched.witness = self
+        return watched
 
     def text(self, value: str, kind: type["_Text"] | None = None) -> str:
         text = (kind or _Text)(value)
@@ -24,6 +30,18 @@ class Witness:
     def notice(self) -> Any:
         self.wants_turns = True
         raise WantsTurns
+
+
+class _Images(list[Any]):
+    witness: Witness
+
+    def __getitem__(self, key: Any) -> Any:
+        self.witness.read_images = True
+        return super().__getitem__(key)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.witness.read_images = True
+        return super().__iter__()
 
 
 class _Text(str):

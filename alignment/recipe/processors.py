@@ -99,10 +99,19 @@ def stand_ins(sizes: Iterable[Pixels]) -> dict[Pixels, Pixels]:
     return {size: largest[cell] for size, cell in cells.items()}
 
 
+def coming_file(stand_in: str | Path) -> Path:
+    """Where a pipeline describes the processor of a run that is yet to train."""
+    return Path(f"{stand_in}.coming-processor.json")
+
+
 def processor_of(recipe: Recipe) -> Processor:
     """A shipped model's settings are shipped. Another's are read from its files, or else taken to be its family's."""
     assert recipe.model.shape is not None
     config, changes = config_of(recipe.model.shape), recipe.images.processor
+    if (file := coming_file(str(recipe.model.path))).is_file():
+        earlier = json.loads(file.read_bytes())
+        source = earlier["source"] and tuple(earlier["source"])
+        return Processor(config, earlier["settings"], source, (earlier["changes"] or {}) | (changes or {}))
     family = shipped_settings(config["model_type"])
     if family and is_shipped(recipe.model.shape):
         return Processor(config, family, changes=changes)

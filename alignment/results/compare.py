@@ -111,7 +111,7 @@ def _settings(entry: Entry) -> dict[str, Any]:
 
 def _differing(settings: list[dict[str, Any]]) -> list[str]:
     """A section that only some runs have, such as `lora`, is told by `method` or `stage`; it counts among those."""
-    sections = [{key.partition(".")[0] for key in each} | {"trl"} for each in settings]
+    sections = [{key.partition(".")[0] for key in each} | {"trl", "images"} for each in settings]
 
     def differs(key: str) -> bool:
         section, dot, _ = key.partition(".")

@@ -99,11 +99,11 @@ class Judged:
         if missing := (~judged).sum():
             self.notes.append(f"{missing} of {len(judged)} prompts were not judged, and are left out of the win rate.")
         self.notes += judge.notes()
-        if sees and (why := judge.blindness):
+        if sees and (blindness := judge.blindness):
             self.more["judge_sees_images"] = False
             self.notes.append(
-                f"The judge {why}, so it judged the {counted(sees, 'prompt')} with images by text alone. An endpoint, "
-                "a reward run of a model that sees images or a function that takes `images` is shown them."
+                f"The judge {blindness}, so it judged the {counted(sees, 'prompt')} with images by text alone. "
+                "An endpoint, a reward run of a model that sees images, or a function that reads `images` sees them."
             )
         if not judge.endpoint:
             self._keep_scores(scores)

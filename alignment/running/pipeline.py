@@ -22,12 +22,14 @@ from alignment.recipe.compose import Request
 from alignment.recipe.identity import experiment_id
 from alignment.recipe.layering import DEFAULT_MODEL
 from alignment.recipe.origin import Origin
+from alignment.recipe.processors import coming_file, processor_of
 from alignment.recipe.quantization import base_quantization
 from alignment.recipe.rehearsal import has_local_data
 from alignment.recipe.rewards import respecified, rewards_in
 from alignment.recipe.schema import Recipe
-from alignment.recipe.shape import config_of
+from alignment.recipe.shape import config_of, sees_images
 from alignment.recipe.typed import all_keys
+from alignment.recipe.weights_identity import digest
 from alignment.running import jobs, user_launcher
 from alignment.running.sweeps import run_apart
 from alignment.runs import Run
@@ -263,12 +265,23 @@ def _stand_in(recipe: Recipe) -> Path:
     if recipe.stage_spec.is_scorer:
         config = config_of(shape) | {"id2label": {0: "score"}}
         config["architectures"] = [*config.get("architectures", []), "ForSequenceClassification"]
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            write_atomically(folder / "config.json", json.dumps(config))
-        except OSError as error:
-            raise UserError(f"Cannot write to {folder}: {error.strerror}. XDG_CACHE_HOME moves it.") from None
+        _write(folder / "config.json", config)
+    elif sees_images(shape) and not recipe.smoke:
+        with contextlib.suppress(UserError):  # Text needs no processor.
+            # The run will hold these settings, by which the next stage's images are counted.
+            if (processor := processor_of(recipe)).source or processor.changes:
+                coming = {name: getattr(processor, name) for name in ("settings", "source", "changes")}
+                folder = folder.with_name(f"{folder.name}-{digest(coming)[:12]}")
+                _write(coming_file(folder), coming)
     return folder
+
+
+def _write(file: Path, values: dict[str, Any]) -> None:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(file, json.dumps(values))
+    except OSError as error:
+        raise UserError(f"Cannot write to {file.parent}: {error.strerror}. XDG_CACHE_HOME moves it.") from None
 
 
 def _shape_of(recipe: Recipe) -> list[str]:

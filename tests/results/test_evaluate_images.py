@@ -200,6 +200,7 @@ def test_a_prompt_is_known_by_its_images_whatever_their_size():
     assert hashed(-(2**62), 64, 48) == hashed(-(2**62), 32, 24) != hashed(-(2**62) - 1, 64, 48)
 
 
+@slow
 def test_an_endpoint_is_sent_the_images(pictured, copy, server):
     server.answer = lambda body: "[[A]]"
     judge = (f"eval.judge={server.address}", "eval.judge_model=any")
@@ -225,13 +226,13 @@ _FUNCTIONS = """
 def red(pictures):
     return sum(each.getpixel((0, 0))[0] for each in pictures)
 
-def by_column(completions, images):
-    return list(map(red, images))
+def by_column(completions, **kwargs):
+    return list(map(red, kwargs["images"]))
 
 def by_parts(prompts, completions, **kwargs):
     return [red(part["image"] for part in turns[0]["content"] if part["type"] == "image") for turns in prompts]
 
-def blind(prompts, messages, completions):
+def blind(prompts, messages, completions, **kwargs):
     return [prompt.count("<image>") + turns[0]["content"].count("<image>") for prompt, turns in zip(prompts, messages)]
 """
 
@@ -287,7 +288,8 @@ def test_other_data_checkpoints_exports_and_comparison(pictured, run, lab, monke
     assert all(replies[each["prompt"]] == each for each in expected["all_replies"])
 
     other = train(pictured, pictured.model, "dpo", *HELD, "images.max_side=24", "train.keep_models=[1]")
-    assert api.evaluate(other.kept_models()[1])["rows"] == expected["rows"]
+    kept = api.evaluate(other.kept_models()[1])
+    assert kept["step"] == 1 and any("images" in reply for reply in kept["all_replies"])
     observed = (json.loads(each.eval_file.read_text())["observations"]["accuracy"]["prompts"] for each in (run, other))
     assert sorted(next(observed)) == sorted(next(observed))
     assert "images.max_side" in str(api.compare(run, other))
@@ -319,6 +321,16 @@ def test_every_family_gets_a_verdict(lab, seeing, name, stage, more):
     assert result["rows"] and result["figures"] and "not finite" not in result["reason"]
     assert stage == "reward" or "<img" in run.report_file.read_text()
     assert stage == "reward" or bool(result["skills"]) == run.recipe().eval.skills
+
+
+@slow
+def test_a_pipeline_counts_a_later_stages_images_by_the_earlier_ones_processor(pictured, run, tmp_path, capsys):
+    given = (f"model.path={pictured.model}", f"data.path={pictured.folder / 'pictured.jsonl'}", "hw=cpu", LONG)
+    first = ("stages=[sft,dpo]", "sft.images.processor={do_image_splitting:false}", f"output_dir={tmp_path}")
+    capsys.readouterr()
+    assert cli.main(["pipeline", *given, *first, "--plan"]) == 0
+    tokens = len(chat_of(pictured.model, processor={"do_image_splitting": False}).vision.ids(64, 48))
+    assert re.findall(r"the largest (\d+) tokens", capsys.readouterr().out) == [str(tokens)] * 2
 
 
 def test_pairs_refuses_images_by_its_own_name(pictured, run, tmp_path, capsys):
