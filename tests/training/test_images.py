@@ -213,9 +213,9 @@ def test_two_ranks_agree_with_one_when_one_alone_has_an_image(lab_of, seeing, sh
         ("sft", "method=full", "images.train=[connector]", f"model.path={seeing('gemma4_26b_a4b')}"),
         ("dpo", "method=qlora", "images.train=[language,connector]", f"model.path={seeing('idefics2_8b')}"),
     ]
-    # Its markers are known, so nothing but an image takes the backward pass into its language model.
-    cases += [("sft", "method=full", "images.train=[connector]", f"model.path={seeing('gemma3_4b')}")]
     full = write_image_pairs(lab.folder / "full.jsonl", [1] * 11)  # Its lone last row leaves a rank a filler.
+    # This template has no new markers, so nothing but an image takes the backward pass into its language model.
+    cases += [("sft", "method=full", "images.train=[connector]", "model.template=zephyr", f"data.path={full}")]
     cases += [("sft", "method=lora", "images.train=[tower]", f"model.path={seeing('idefics_9b')}", f"data.path={full}")]
     runs = launched(lab, ("hw.devices=2", f"hw.sharding={sharding}", "hw.micro_batch=2"), cases)
     for run, (stage, *case) in zip(runs, cases, strict=True):
@@ -313,7 +313,7 @@ def test_a_reward_model_of_otters_kind_judges_text(lab_of, pairs):
 def test_steps_without_images_are_no_stall_where_the_language_model_is_frozen(lab_of):
     order = Schedule(8, Train(global_batch=1))
     lab = lab_of("gemma3_4b", [int(row == order.rows_of(5)[0]) for row in range(8)])
-    settings = "method=full", "images.train=[connector]", "train.global_batch=1"
+    settings = "method=full", "images.train=[connector]", "train.global_batch=1", "model.template=zephyr"
     assert [bool(line["grad_norm"]) for line in lab.train("sft", *settings).metrics()] == [n == 5 for n in range(8)]
     with pytest.raises(RunFailed, match="No step had a gradient"):
         lab.train("sft", *settings, "train.max_steps=4")
