@@ -82,8 +82,8 @@ def plain_log_prob(model, folder, row, side):
     asked = [[*row["images"], row["prompt"]]]
     start = plain_inputs(folder, asked)["input_ids"].shape[1]
     inputs = plain_inputs(folder, [*asked, [row[side]]])
-    ids = inputs["input_ids"][0]
-    end = max(place for place, token in enumerate(ids.tolist()) if token == chat_of(folder).stop_ids[0]) + 1
+    ids, stop = inputs["input_ids"][0], chat_of(folder).stop_ids[0]
+    end = max(place for place, token in enumerate(ids.tolist()) if token == stop) + 1
     return float(model(**inputs).logits[0, start - 1 : end - 1].log_softmax(-1).gather(1, ids[start:end, None]).sum())
 
 
