@@ -56,7 +56,7 @@ def see_images(
         with contextlib.ExitStack() as stack:
             if trained:
                 # Adding nothing takes the backward pass through the same layers on every rank, with or without images.
-                nothing = sum(level[:0].sum() for level in trained)
+                nothing = torch.stack([level[:0].float().sum().to(input_ids.device) for level in trained]).sum()
                 add = backbone.get_input_embeddings().register_forward_hook
                 stack.enter_context(add(lambda table, ids, output: output + nothing.to(output)))
             return own_forward(given.pop("input_ids"), *args, **kwargs | given)

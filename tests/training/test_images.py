@@ -51,6 +51,8 @@ def both(lab, stage, *overrides):
     stock = stock_trainer(run, lab.data, adapter)
     stock.add_callback(theirs := Trace(ours.start))
     stock.train()
+    for line in theirs.losses:  # Our SFT rows keep the line break after the answer, which is not trained.
+        del line["num_tokens"]
     return run, ours, theirs
 
 
