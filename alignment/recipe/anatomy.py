@@ -193,8 +193,9 @@ class Anatomy:
     @classmethod
     def from_json(cls, text: str) -> "Anatomy":
         values = read_fields(json.loads(text), outer=Weight)
-        crossing = values.get("crossing") and read_block(values["crossing"])
-        return cls(**values | {"kinds": tuple(map(_read_layer, values["kinds"])), "crossing": crossing})
+        values["kinds"] = tuple(map(_read_layer, values["kinds"]))
+        values["crossing"] = values.get("crossing") and read_block(values["crossing"])
+        return cls(**values)
 
 
 def as_json(record: Any) -> str:
@@ -230,7 +231,7 @@ def _read_layer(values: dict[str, Any]) -> Layer:
 
 
 def read_block(values: dict[str, Any]) -> Block:
-    return Block(**read_fields(values) | {"layer": _read_layer(values["layer"])})
+    return Block(**read_fields(values | {"layer": _read_layer(values["layer"])}))
 
 
 def file_name(config: dict[str, Any]) -> str:

@@ -35,7 +35,8 @@ class Sight:
     @classmethod
     def from_json(cls, text: str) -> "Sight":
         values = anatomy.read_fields(json.loads(text), loose=Weight)
-        return cls(**values | {"blocks": tuple(map(anatomy.read_block, values["blocks"]))})
+        values["blocks"] = tuple(map(anatomy.read_block, values["blocks"]))
+        return cls(**values)
 
 
 def file_name(processor: Processor) -> str:

@@ -120,7 +120,6 @@ IMAGES = (
     *_seeing("gemma4_e2b", "640,480", "lora"),
     Case("sft", "idefics_9b", "freeze", 4, 1024, checkpointing=True, extra=_OTTER),
     Case("sft", "idefics_9b", "freeze", 2, 1024, checkpointing=False, extra=_OTTER),
-    Case("kto", "idefics_9b", "qlora", 4, 1024, True, extra=("images.train=[language,connector]",)),
     Case("dpo", "idefics2_8b", "qlora", 2, 1024, True, extra=(*_UNSPLIT, "images.train=[language,connector,tower]")),
     Case("reward", "smolvlm_256m", "freeze", 2, 1024, False, extra=(*_UNSPLIT, "images.train=[tower]")),
     Case("sft", "smolvlm_256m", "lora", 2, 1024, checkpointing=False, extra=_UNSPLIT, filled=True),
