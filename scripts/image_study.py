@@ -85,8 +85,8 @@ def learning(out: Path, settings: list[str]) -> dict[str, Any]:
 
     run, export = out / "dpo", out / "export"
     results = {"own images": evaluation(out / "own.json", run, "dpo", *settings, f"output_dir={run}")}
-    shuffled = [f"data.path={out / 'data' / 'shuffled.jsonl'}", "eval.samples=0"]
-    results["shuffled images"] = evaluation(out / "shuffled.json", run, "eval", str(run), *shuffled)
+    shuffled = out / "data" / "shuffled.jsonl"
+    results["shuffled images"] = alignment.evaluate(run, f"data.path={shuffled}", "eval.samples=0")
     if not export.exists():
         alignment.export(run, export)
     accuracy = {name: result["figures"]["accuracy"] for name, result in results.items()}
