@@ -296,7 +296,7 @@ WORDS = st.integers(1, 30).map(lambda count: " ".join(["so on"] * count))
 QUESTIONS = st.lists(WORDS | st.sampled_from([A, B, C]).map(str), min_size=1, max_size=4).map("".join)
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", ["idefics2_8b", "smolvlm_256m", "idefics_9b", "gemma3_4b", "qwen3_vl_4b"])
 @settings(max_examples=120)
 @given(

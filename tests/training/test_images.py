@@ -249,8 +249,8 @@ def changed_parts(before, after):
     }
 
 
+@slow
 @pytest.mark.parametrize(("name", "method", "parts"), CHOICES)
-@pytest.mark.sample(1)
 def test_the_chosen_parts_change_in_the_export_and_no_other(lab_of, name, method, parts):
     lab = lab_of(name, 4)
     run = lab.train("sft", f"method={method}", f"images.train=[{parts}]", "galore.rank=4", "train.epochs=2")
