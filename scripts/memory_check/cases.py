@@ -121,6 +121,7 @@ IMAGES = (
     Case("sft", "idefics_9b", "freeze", 4, 1024, checkpointing=True, extra=_OTTER),
     Case("sft", "idefics_9b", "freeze", 2, 1024, checkpointing=False, extra=_OTTER),
     Case("dpo", "idefics2_8b", "qlora", 2, 1024, True, extra=(*_UNSPLIT, "images.train=[language,connector,tower]")),
+    Case("kto", "idefics_9b", "qlora", 4, 1024, True, extra=("images.train=[language,connector]",)),
     Case("reward", "smolvlm_256m", "freeze", 2, 1024, False, extra=(*_UNSPLIT, "images.train=[tower]")),
     Case("sft", "smolvlm_256m", "lora", 2, 1024, checkpointing=False, extra=_UNSPLIT, filled=True),
     Case("dpo", "smolvlm_256m", "full", 1, 1024, False, extra=(*_UNSPLIT, "images.train=[connector]"), filled=True),

@@ -122,7 +122,11 @@ def _forward_step(recipe: Recipe, step: Step, model: torch.nn.Module, loss: Call
 
 def _fake_is_never_zero() -> Any:
     own = torch.Tensor.any
-    return mock.patch.object(torch.Tensor, "any", lambda tensor, *args: is_fake(tensor) or own(tensor, *args))
+
+    def any_of(tensor: torch.Tensor, *args: Any, **options: Any) -> Any:
+        return (is_fake(tensor) and not args and not options) or own(tensor, *args, **options)
+
+    return mock.patch.object(torch.Tensor, "any", any_of)
 
 
 def _with_fake_share(share: float) -> Callable[..., Any]:

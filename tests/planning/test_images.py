@@ -66,8 +66,9 @@ def test_a_shipped_tower_is_what_the_loader_gives_today(name):
 def test_shipped_answers_are_the_processors_and_hold_between_their_sizes(name):
     from alignment.models.survey_sight import looks_at
 
-    processor, between = TABLES[name], [(500, 333), (301, 700), (1000, 999)]
-    assert looks_at(processor, [(480, 640)]) == [processor.look((480, 640))]
+    processor, between = TABLES[name], [(500, 333), (301, 700), (1000, 999), (480, 640)]
+    # The shipped sizes lie on their long side. Upright, an image has more rows of tiles, and each ends in a token.
+    assert looks_at(processor, [(640, 480)]) == [processor.look((640, 480))]
     for size, real in zip(between, looks_at(processor, between), strict=True):
         planned = processor.look(size)
         assert real.values <= planned.values <= 1.5 * real.values and real.tokens <= 1.1 * planned.tokens
