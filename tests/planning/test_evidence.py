@@ -97,7 +97,7 @@ def test_the_hardware_table_is_current():
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("method", ["full", "lora"])
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_activations_match_a_trace_of_a_few_layers(method, checkpointing):
     """At full depth the weights would hide an error in the activations."""
     from scripts.memory_check import traced

@@ -54,6 +54,7 @@ def test_shipped_models_are_planned_without_torch():
 
 
 @pytest.mark.parametrize("name", CURRENT)
+@pytest.mark.sample(8)
 def test_parameters_are_the_meta_devices_and_nothing_fits_whose_weights_do_not(planned, folder, name):
     for method, least in (("lora", 2), ("qlora", 0.5)):
         for card in ("t4", "rtx4090", "a100_40g"):

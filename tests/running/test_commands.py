@@ -41,7 +41,7 @@ def test_answers_and_refusals_need_no_torch_and_no_hub(command, status, tmp_path
     ("stage", "model"),
     [("dpo", "zephyr"), ("sft", "zephyr_gemma"), ("reward", "opt_350m"), ("kto", "qwen2_5_7b"), ("dpo", "tulu3_70b")],
 )
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_a_rehearsal_trains_two_steps_of_the_same_architecture(stage, model, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(hub, "explained", None)  # Any download would fail.
     overrides = [

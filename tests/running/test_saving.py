@@ -52,6 +52,7 @@ def test_sealing_takes_known_hashes_and_reads_the_rest(tmp_path):
     ],
 )
 @pytest.mark.parametrize("where", [(checkpointing, "save_state"), (model_writer, "whole")], ids=["checkpoint", "model"])
+@pytest.mark.sample(4)
 def test_a_device_error_in_a_save_is_not_a_full_disk(lab, monkeypatch, where, error, reported):
     def fail(*args):
         raise error

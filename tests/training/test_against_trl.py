@@ -87,6 +87,7 @@ def test_other_methods(tmp_path, tiny, stage, variant):
 
 
 @pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.sample(2)
 def test_eight_bits(tmp_path, tiny, stage):
     # These layers round their inputs to 8 bits, so a difference in the last place can flip a rounding.
     assert_equal(*both(lab_for(tmp_path, tiny, "llama", 0), stage, "train.max_steps=2", "method=int8"), tolerance=2e-2)

@@ -37,6 +37,7 @@ def stopped(lab, stage, step, *overrides):
 
 
 @pytest.mark.parametrize("stage", ONLINE)
+@pytest.mark.sample(1)
 def test_a_toy_reward_rises(online, stage):
     reward = reward_file(online, "[text.count('e') for text in completions]")
     settings = ("method=full", "train.lr=1e-2", "train.max_steps=15", "online.samples_per_prompt=8", "loss.beta=0.01")

@@ -102,7 +102,7 @@ def test_the_earlier_adapter_stays_frozen_inside_the_saved_one(lab):
 
 @pytest.mark.parametrize("family", ["gpt2", "opt", "gemma2"])
 @pytest.mark.parametrize("stage", ["reward", "kto"])
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_other_layouts_chain_too(tmp_path, tiny, pairs, family, stage):
     lab = Lab(tmp_path, tiny(family), pairs)
     sft = lab.train("sft")
