@@ -112,7 +112,7 @@ def check(name, rows_a_stage):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.sample(20)
+@pytest.mark.sample(60)
 def test_each_piece_is_in_the_ids_once_or_is_reported(name):
     check(name, 2)
 
