@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import os
 import shutil
 from collections import OrderedDict
 from pathlib import Path
@@ -10,6 +9,8 @@ from typing import Any
 
 import torch
 import xxhash
+
+from alignment.files import write_atomically
 
 MEMORY_BYTES = 2**28
 _HASH = 8
@@ -43,16 +44,12 @@ class FeatureCache:
         torch.save(entry, buffer := io.BytesIO())
         content = xxhash.xxh3_64_digest(buffer.getbuffer()) + buffer.getvalue()
         if self._folder and len(content) <= self._room:
-            partial = self._folder / f"{name}.{os.getpid()}"
             try:
-                partial.write_bytes(content)
-                partial.replace(self._folder / f"{name}.pt")
+                write_atomically(self._folder / f"{name}.pt", content)
                 self._room -= len(content)
                 return
             except OSError:
                 self._room = 0
-                with contextlib.suppress(OSError):
-                    partial.unlink()
         self._recent[name] = content
         while sum(map(len, self._recent.values())) > MEMORY_BYTES:
             self._recent.popitem(last=False)

@@ -62,8 +62,8 @@ class ImageEncoder:
         self._vision, self._pictures = vision, pictures
         self._cache, self._most = cache, most
         self._trains_tower, self._trains_connector = TOWER in parts, CONNECTOR in parts
-        self._model, self._connectors = model, list(connectors(model))
-        self._visual = [*towers(model), *connectors(model).values()]
+        self._model, self._connectors = model, connectors(model)
+        self._visual = [*towers(model), *self._connectors.values()]
 
     def __call__(self, codes: list[int], device: torch.device) -> tuple[dict[int, Features], list[Features]]:
         """Each image's features, and those of blank ones, which must join the graph with no weight.

@@ -27,14 +27,15 @@ def adaptable_weights(model: PreTrainedModel) -> dict[str, bool]:
 
     A stack of experts, [experts, outputs, inputs] or its transpose, gets factors of the full rank for each expert.
     """
-    idle, head, routing, stacked = frozen_weights(model), model.get_output_embeddings(), routers(model), stacks(model)
-    barred = {"score", *read_directly(model), *(name.removesuffix(".weight") for name in idle), *stacked}
+    frozen, head = frozen_weights(model), model.get_output_embeddings()
+    routing, stacked = routers(model), stacks(model)
+    barred = {"score", *read_directly(model), *(name.removesuffix(".weight") for name in frozen), *stacked}
     # A router that is a subclass returns more than its product.
     barred |= {name for name in routing if type(model.get_submodule(name)).__module__.startswith("transformers")}
     barred |= _refused_by_peft(model) | grouped_linears(model)
     heads = {*head.modules()} if head else set()
     linears = (name for name in linear_layers(model) if name not in barred and model.get_submodule(name) not in heads)
-    reached = (name for name in stacked if name not in idle)
+    reached = (name for name in stacked if name not in frozen)
     return {f"{name}.weight": name not in routing for name in linears} | dict.fromkeys(reached, True)
 
 

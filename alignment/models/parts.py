@@ -10,9 +10,8 @@ from transformers import PreTrainedModel
 from alignment.recipe.image_schema import CONNECTOR, LANGUAGE, TOWER
 
 OTHER = "other"  # Such as a tower for sound. It never trains.
-# Connectors that lie inside a tower, or inside the language model.
-_JOINS = re.compile("merger|resampler|gated_cross_attn")
-_CROSSES = "gated_cross_attn"  # Text passes through these too.
+_JOINS = re.compile("merger|resampler")  # Connectors that lie inside a tower, or inside the language model.
+_CROSSES = "gated_cross_attn"  # Those that text passes through too.
 
 
 def towers(model: Any, kind: str = "vision") -> list[nn.Module]:
@@ -37,7 +36,7 @@ def textless_weights(model: Any) -> set[str]:
 
 def _joins(model: Any) -> dict[str, nn.Module]:
     named = model.named_modules() if towers(model) else ()
-    return {name: each for name, each in named if _JOINS.search(name) and _CROSSES not in name}
+    return {name: each for name, each in named if _JOINS.search(name)}
 
 
 def parts_of(model: Any) -> dict[str, str]:

@@ -16,7 +16,7 @@ from PIL import Image
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from alignment.data.image_marks import is_code
+from alignment.data.image_marks import codes_in, is_code
 from alignment.errors import RunFailed, UserError
 from alignment.models import cross_attention
 from alignment.models.feature_cache import FeatureCache
@@ -75,8 +75,7 @@ class Eyes:
 
     def arguments(self, coded: Tensor, kwargs: dict[str, Any]) -> tuple[dict[str, Any], list[Tensor]]:
         """What the backbone takes for these ids, and the features that lead to a trained weight, blank ones too."""
-        codes = coded.cpu().numpy()
-        features, blanks = self.encoder(list(dict.fromkeys(codes[is_code(codes)].tolist())), coded.device)
+        codes, features, blanks = self._encoded(coded)
         trained = [level for each in (*features.values(), *blanks) for level in each.levels if level.requires_grad]
         if not features:
             unseen = cross_attention.unseen_image(coded, blanks[0].levels[0]) if self._crosses and blanks else {}
@@ -93,8 +92,7 @@ class Eyes:
     @torch.no_grad()
     def generation_inputs(self, coded: Tensor, attention_mask: Tensor) -> dict[str, Any]:
         """The arguments of `generate` for prompts that are padded on the left."""
-        codes = coded.cpu().numpy()
-        features, _ = self.encoder(list(dict.fromkeys(codes[is_code(codes)].tolist())), coded.device)
+        codes, features, _ = self._encoded(coded)
         given = self._with_images(coded, codes, features) if features else {"input_ids": coded}
         return given | {"attention_mask": attention_mask}
 
@@ -105,6 +103,11 @@ class Eyes:
             given["pixel_values"] = given["pixel_values"].reshape(1, 1, *given["pixel_values"].shape[-3:])
             given["image_attention_mask"] = is_code(coded).cumsum(1).bool()[..., None]
         return given | self._tokens(coded)
+
+    def _encoded(self, coded: Tensor) -> tuple[np.ndarray, dict[int, Features], list[Features]]:
+        """The ids on the host, and what the encoder makes of their images."""
+        codes = coded.cpu().numpy()
+        return codes, *self.encoder(codes_in(codes[is_code(codes)].tolist()), coded.device)
 
     def _tokens(self, coded: Tensor) -> dict[str, Any]:
         types = {self.vision.type_key: is_code(coded).long()} if self.vision.type_key else {}
